@@ -1,0 +1,10 @@
+# Sets FSDP_HAS_UCX. Only the headers are needed: the library is loaded at first use.
+set(FSDP_HAS_UCX OFF)
+if(FSDP_UCX)
+  python_query(UCX_WHEEL_ROOT "import libucx; print(libucx.__path__[0])")
+  find_path(UCX_INCLUDE_DIR ucp/api/ucp.h PATHS "${UCX_WHEEL_ROOT}/include")
+  if(UCX_INCLUDE_DIR)
+    set(FSDP_HAS_UCX ON)
+  endif()
+endif()
+message(STATUS "fsdp-backend: UCX ${FSDP_HAS_UCX}")

@@ -1,0 +1,17 @@
+add_library(fsdp_symm_mem STATIC
+  board.cpp descriptor_exchange.cpp host_provider.cpp host_signal.cpp memfd_provider.cpp
+  peer_pools.cpp pool.cpp rendezvous.cpp symmetric_window.cpp cuda/vmm_provider.cpp)
+target_include_directories(fsdp_symm_mem PUBLIC "${PROJECT_SOURCE_DIR}")
+target_link_libraries(fsdp_symm_mem PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+if(FSDP_HAS_UCX)
+  target_sources(fsdp_symm_mem PRIVATE ucx/library.cpp ucx/provider.cpp)
+  target_include_directories(fsdp_symm_mem SYSTEM PRIVATE "${UCX_INCLUDE_DIR}")
+else()
+  target_sources(fsdp_symm_mem PRIVATE ucx/absent.cpp)
+endif()
+
+if(FSDP_HAS_CUDA)
+  target_sources(fsdp_symm_mem PRIVATE cuda/driver.cpp cuda/gpu_memory.cpp)
+  target_include_directories(fsdp_symm_mem SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+endif()

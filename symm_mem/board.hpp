@@ -1,0 +1,51 @@
+// Host memory where a group's ranks tell each other what is wrong: who failed or left, and what
+// call each is stuck in. Nothing on it is needed by a call that goes well.
+// It belongs to the group's channel. pin() takes one thread at a time; the rest, any.
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <string>
+
+#include "symm_mem/symmetric_window.hpp"
+
+namespace fsdp {
+
+class Board {
+ public:
+  struct Pin {
+    uint32_t call;
+    uint32_t fingerprint;
+  };
+
+  // Collective. `hostMemory` provides host windows.
+  Board(Provider& hostMemory, Rendezvous& rendezvous);
+  // Tells the peers that this rank has left.
+  ~Board();
+
+  // Marks the group failed on every rank. The first failure stands.
+  void fail(const std::string& message);
+  bool failed() const;
+  std::string failure() const;
+  void throwIfFailed() const;
+
+  // Why `peer` will never signal again, if it will not.
+  std::optional<std::string> whyGone(int peer) const;
+
+  // Publishes the call that this rank cannot finish, with a text that describes it.
+  void pin(Pin pin, const std::string& note);
+  Pin pinOf(int rank) const;
+  // Only for a rank that cannot pin again meanwhile.
+  std::string noteOf(int rank) const;
+
+ private:
+  struct Entry;
+  Entry& entryOf(int rank) const;
+
+  int rank_;
+  int size_;
+  SymmetricWindow window_;
+  std::atomic<bool> failing_{false};
+};
+
+}  // namespace fsdp

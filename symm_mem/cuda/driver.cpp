@@ -1,0 +1,95 @@
+#include "symm_mem/cuda/driver.hpp"
+
+#include <dlfcn.h>
+
+#include <climits>
+
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+namespace {
+
+Driver load() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (library == nullptr) throw Unavailable(concat("the CUDA driver does not load: ", dlerror()));
+  const auto getAddress =
+      reinterpret_cast<PFN_cuGetProcAddress_v12000>(dlsym(library, "cuGetProcAddress_v2"));
+  const auto lookUp = [&](const char* name, int version) {
+    void* function = nullptr;
+    if (getAddress != nullptr) {
+      getAddress(name, &function, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
+    }
+    if (function == nullptr) {
+      throw Unavailable(concat("the CUDA driver has no ", name, "; it must support CUDA 12.5"));
+    }
+    return function;
+  };
+  Driver loaded;
+#define FSDP_LOAD(name, version) \
+  loaded.name = reinterpret_cast<PFN_##name##_v##version>(lookUp(#name, version));
+  FSDP_DRIVER_FUNCTIONS(FSDP_LOAD)
+#undef FSDP_LOAD
+  return loaded;
+}
+
+}  // namespace
+
+const Driver& driver() {
+  static const Driver loaded = load();
+  return loaded;
+}
+
+void checkDriver(CUresult result, const char* call) {
+  if (result == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  driver().cuGetErrorString(result, &text);
+  throw Unavailable(concat(call, " failed: ", text != nullptr ? text : "unknown error"));
+}
+
+DeviceContext::DeviceContext(int ordinal) {
+  FSDP_CU(cuDeviceGet, &device, ordinal);
+  FSDP_CU(cuDevicePrimaryCtxRetain, &context, device);
+}
+
+int DeviceContext::attribute(CUdevice_attribute which) const {
+  int value = 0;
+  FSDP_CU(cuDeviceGetAttribute, &value, which, device);
+  return value;
+}
+
+// Errors are left for the calls within the scope to report, so that destructors can use it.
+ContextScope::ContextScope(const DeviceContext& device) noexcept
+    : pushed_(driver().cuCtxPushCurrent(device.context) == CUDA_SUCCESS) {
+  driver().cuThreadExchangeStreamCaptureMode(&mode_);
+}
+
+ContextScope::~ContextScope() {
+  driver().cuThreadExchangeStreamCaptureMode(&mode_);
+  CUcontext popped = nullptr;
+  if (pushed_) driver().cuCtxPopCurrent(&popped);
+}
+
+OwnedStream makeStream(const DeviceContext& device) {
+  const ContextScope scope(device);
+  CUstream stream = nullptr;
+  // The driver clamps the priority to its range.
+  FSDP_CU(cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, SCHAR_MIN);
+  return {stream, driver().cuStreamDestroy};
+}
+
+OwnedEvent makeEvent(const DeviceContext& device) {
+  const ContextScope scope(device);
+  CUevent event = nullptr;
+  FSDP_CU(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+  return {event, driver().cuEventDestroy};
+}
+
+bool hasHappened(const DeviceContext& device, CUevent event) {
+  const ContextScope scope(device);
+  const CUresult result = driver().cuEventQuery(event);
+  if (result == CUDA_ERROR_NOT_READY) return false;
+  checkDriver(result, "cuEventQuery");
+  return true;
+}
+
+}  // namespace fsdp

@@ -1,0 +1,117 @@
+#include "symm_mem/cuda/gpu_memory.hpp"
+
+#include <fcntl.h>
+
+#include "symm_mem/cuda/driver.hpp"
+
+namespace fsdp {
+namespace {
+
+constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+// Our reference to physical memory. Descriptors and mappings hold their own.
+struct Allocation {
+  Allocation() = default;
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation() {
+    if (handle != 0) driver().cuMemRelease(handle);
+  }
+
+  CUmemGenericAllocationHandle handle = 0;
+};
+
+// Covers every stream, so a block is safe to reuse whichever streams the program used it on.
+class ContextFence : public Fence {
+ public:
+  explicit ContextFence(const DeviceContext& device) : device_(device), event_(makeEvent(device)) {
+    const ContextScope scope(device);
+    FSDP_CU(cuCtxRecordEvent, device.context, event_.get());
+  }
+
+  bool passed() override { return hasHappened(device_, event_.get()); }
+
+ private:
+  DeviceContext device_;
+  OwnedEvent event_;
+};
+
+class GpuMemory : public MemoryDriver {
+ public:
+  explicit GpuMemory(int ordinal) : device_(ordinal), stream_(makeStream(device_)) {
+    if (device_.attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) == 0) {
+      throw Unavailable("the GPU cannot share memory through file descriptors");
+    }
+    properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties_.requestedHandleTypes = kHandleType;
+    properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    properties_.location.id = ordinal;
+    // So that NCCL can hand a pool tensor to a network card.
+    properties_.allocFlags.gpuDirectRDMACapable = static_cast<unsigned char>(
+        device_.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED));
+  }
+
+  size_t granularity() override {
+    const ContextScope scope(device_);
+    size_t bytes = 0;
+    FSDP_CU(cuMemGetAllocationGranularity, &bytes, &properties_, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    return bytes;
+  }
+
+  Descriptor create(size_t bytes) override {
+    const ContextScope scope(device_);
+    Allocation allocation;
+    FSDP_CU(cuMemCreate, &allocation.handle, bytes, &properties_, 0);
+    int number = -1;
+    FSDP_CU(cuMemExportToShareableHandle, &number, allocation.handle, kHandleType, 0);
+    fcntl(number, F_SETFD, FD_CLOEXEC);
+    return Descriptor(number);
+  }
+
+  std::byte* map(const Descriptor& memory, size_t bytes) override {
+    const ContextScope scope(device_);
+    Allocation allocation;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes the descriptor as a pointer
+    void* shareable = reinterpret_cast<void*>(static_cast<uintptr_t>(memory.get()));
+    FSDP_CU(cuMemImportFromShareableHandle, &allocation.handle, shareable, kHandleType);
+    CUdeviceptr address = 0;
+    FSDP_CU(cuMemAddressReserve, &address, bytes, granularity(), 0, 0);
+    try {
+      FSDP_CU(cuMemMap, address, bytes, 0, allocation.handle, 0);
+      const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+      checkDriver(driver().cuMemSetAccess(address, bytes, &access, 1),
+                  "the GPUs may lack peer access, as cuMemSetAccess");
+    } catch (const Unavailable&) {
+      unmap(fromDevicePointer(address), bytes);
+      throw;
+    }
+    return fromDevicePointer(address);
+  }
+
+  void unmap(std::byte* data, size_t bytes) noexcept override {
+    const ContextScope scope(device_);
+    driver().cuMemUnmap(devicePointer(data), bytes);
+    driver().cuMemAddressFree(devicePointer(data), bytes);
+  }
+
+  void zero(std::byte* data, size_t bytes) override {
+    const ContextScope scope(device_);
+    FSDP_CU(cuMemsetD8Async, devicePointer(data), 0, bytes, stream_.get());
+    FSDP_CU(cuStreamSynchronize, stream_.get());
+  }
+
+  std::unique_ptr<Fence> fence() override { return std::make_unique<ContextFence>(device_); }
+
+ private:
+  DeviceContext device_;
+  OwnedStream stream_;
+  CUmemAllocationProp properties_{};
+};
+
+}  // namespace
+
+std::unique_ptr<MemoryDriver> openGpuMemory(int ordinal) {
+  return std::make_unique<GpuMemory>(ordinal);
+}
+
+}  // namespace fsdp

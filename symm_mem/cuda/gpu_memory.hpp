@@ -1,0 +1,11 @@
+// MemoryDriver for a real GPU.
+#pragma once
+
+#include "symm_mem/cuda/memory_driver.hpp"
+
+namespace fsdp {
+
+// Throws Unavailable if the driver or the device cannot share memory.
+std::unique_ptr<MemoryDriver> openGpuMemory(int ordinal);
+
+}  // namespace fsdp

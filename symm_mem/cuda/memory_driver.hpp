@@ -1,0 +1,28 @@
+// The driver calls that device windows need, as an interface that a simulated device can take over.
+// One object stands for one device, and any thread may call it. Failures throw Unavailable.
+#pragma once
+
+#include <cstdint>
+
+#include "symm_mem/descriptor.hpp"
+#include "symm_mem/window.hpp"
+
+namespace fsdp {
+
+class MemoryDriver {
+ public:
+  virtual ~MemoryDriver() = default;
+
+  // Sizes must be multiples of this.
+  virtual size_t granularity() = 0;
+  // New device memory, which lives while a descriptor or a mapping refers to it.
+  virtual Descriptor create(size_t bytes) = 0;
+  // Makes the memory readable and writable by this device, whichever device holds it.
+  virtual std::byte* map(const Descriptor& memory, size_t bytes) = 0;
+  virtual void unmap(std::byte* data, size_t bytes) noexcept = 0;
+  // Complete on return, and waits for no other work.
+  virtual void zero(std::byte* data, size_t bytes) = 0;
+  virtual std::unique_ptr<Fence> fence() = 0;
+};
+
+}  // namespace fsdp

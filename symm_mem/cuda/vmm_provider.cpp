@@ -1,0 +1,47 @@
+#include "symm_mem/cuda/vmm_provider.hpp"
+
+#include <optional>
+
+#include "symm_mem/descriptor_exchange.hpp"
+#include "symm_mem/record.hpp"
+
+namespace fsdp {
+namespace {
+
+constexpr const char* kName = "CUDA VMM";
+
+class DeviceMapping : public Mapping {
+ public:
+  DeviceMapping(MemoryDriver& driver, const Descriptor& memory, size_t bytes) : driver_(driver) {
+    data_ = driver.map(memory, bytes);
+    bytes_ = bytes;
+  }
+  ~DeviceMapping() override { driver_.unmap(data_, bytes_); }
+
+  const std::string& offer(Descriptor memory) { return offer_.emplace(std::move(memory)).ticket(); }
+
+ private:
+  MemoryDriver& driver_;
+  std::optional<DescriptorOffer> offer_;
+};
+
+}  // namespace
+
+Window VmmProvider::allocate(size_t bytes) {
+  bytes = roundUp(bytes, driver_.granularity());
+  Descriptor memory = driver_.create(bytes);
+  auto mapping = std::make_unique<DeviceMapping>(driver_, memory, bytes);
+  // Before any peer can signal into it.
+  driver_.zero(mapping->data(), bytes);
+  std::string handle =
+      joinFields({kName, mapping->offer(std::move(memory)), std::to_string(bytes)});
+  return {std::move(mapping), std::move(handle)};
+}
+
+std::unique_ptr<Mapping> VmmProvider::map(const std::string& handle) {
+  const auto fields = splitHandle(handle, kName, 3);
+  return std::make_unique<DeviceMapping>(driver_, claimDescriptor(fields[1]),
+                                         std::stoull(fields[2]));
+}
+
+}  // namespace fsdp

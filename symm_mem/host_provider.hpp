@@ -1,0 +1,21 @@
+// The process's provider of host windows: UCX where it is built in and loads, else memfd.
+#pragma once
+
+#include <string>
+
+#include "symm_mem/window.hpp"
+
+namespace fsdp {
+
+struct HostProvider {
+  Provider& provider;
+  std::string name;
+};
+
+// Where to look for UCX if the system has none. Call it before hostProvider().
+void setUcxDirectory(std::string directory);
+
+// Chosen at the first call, and never destroyed: tensors may outlive static destructors.
+const HostProvider& hostProvider();
+
+}  // namespace fsdp

@@ -1,0 +1,14 @@
+// Host windows as anonymous files. Serves where UCX is absent, and for a CUDA group's board.
+#pragma once
+
+#include "symm_mem/window.hpp"
+
+namespace fsdp {
+
+class MemfdProvider : public Provider {
+ public:
+  Window allocate(size_t bytes) override;
+  std::unique_ptr<Mapping> map(const std::string& handle) override;
+};
+
+}  // namespace fsdp

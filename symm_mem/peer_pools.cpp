@@ -1,0 +1,140 @@
+#include "symm_mem/peer_pools.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "symm_mem/record.hpp"
+
+namespace fsdp {
+namespace {
+
+// What a rank tells its peers about one buffer that it registers.
+struct Entry {
+  uint64_t bytes;
+  Location location;
+  uint64_t symmetric;
+};
+
+std::vector<std::vector<Entry>> gatherEntries(Rendezvous& rendezvous,
+                                              const std::vector<Entry>& own) {
+  const auto records = rendezvous.allGather(
+      std::string(reinterpret_cast<const char*>(own.data()), own.size() * sizeof(Entry)));
+  std::vector<std::vector<Entry>> byRank;
+  for (const auto& record : records) {
+    auto& entries = byRank.emplace_back(record.size() / sizeof(Entry));
+    record.copy(reinterpret_cast<char*>(entries.data()), entries.size() * sizeof(Entry));
+  }
+  return byRank;
+}
+
+void checkAlike(const std::vector<std::vector<Entry>>& byRank) {
+  const auto& first = byRank[0];
+  for (size_t rank = 1; rank < byRank.size(); ++rank) {
+    if (byRank[rank].size() != first.size()) {
+      throw CallRejected(concat("register: rank 0 passed ", first.size(), " tensors, but rank ",
+                                rank, " passed ", byRank[rank].size()));
+    }
+    for (size_t index = 0; index < first.size(); ++index) {
+      if (byRank[rank][index].bytes == first[index].bytes) continue;
+      throw CallRejected(concat("register: tensors[", index, "] has ", first[index].bytes,
+                                " bytes on rank 0, but ", byRank[rank][index].bytes, " on rank ",
+                                rank));
+    }
+  }
+}
+
+}  // namespace
+
+PeerPools::PeerPools(Pool& pool, Rendezvous& rendezvous)
+    : pool_(pool),
+      rendezvous_(rendezvous),
+      windowCounts_(rendezvous.size()),
+      table_(static_cast<size_t>(kMaxPoolWindows) * rendezvous.size()) {}
+
+void PeerPools::mapNewWindows() {
+  const int ranks = rendezvous_.size();
+  const auto added = pool_.handlesFrom(ownWindows_.size());
+  const auto records = rendezvous_.allGather(joinFields(added));
+  if (std::ranges::all_of(records, &std::string::empty)) return;
+
+  std::vector<size_t> firstNew = windowCounts_;
+  for (int peer = 0; peer < ranks; ++peer) windowCounts_[peer] += splitFields(records[peer]).size();
+  Visibility outcome = Visibility::Mapped;
+  try {
+    rendezvous_.allSucceed([&] {
+      for (int peer = 0; peer < ranks; ++peer) {
+        if (peer == rendezvous_.rank()) continue;
+        for (const auto& handle : splitFields(records[peer])) {
+          const auto& mapping = mappings_.emplace_back(pool_.provider().map(handle));
+          table_.at(firstNew[peer]++ * ranks + peer) = {mapping->data(), mapping->bytes()};
+        }
+      }
+      return std::string();
+    });
+  } catch (const Unavailable& error) {
+    outcome = Visibility::Unmappable;
+    whyUnmappable_ = error.what();
+  }
+  ownWindows_.insert(ownWindows_.end(), added.size(), outcome);
+}
+
+size_t PeerPools::pair(const std::vector<Buffer>& buffers) {
+  mapNewWindows();
+  std::vector<Entry> own;
+  for (const Buffer buffer : buffers) {
+    const Exposure exposure = expose(buffer.data(), buffer.size());
+    own.push_back({buffer.size(), exposure.location, exposure.visibility == Visibility::Mapped});
+  }
+  const auto byRank = gatherEntries(rendezvous_, own);
+  checkAlike(byRank);
+
+  std::erase_if(pairings_, [&](const auto& known) { return !isLive(known.first, known.second); });
+  size_t unpaired = 0;
+  for (size_t index = 0; index < buffers.size(); ++index) {
+    const Buffer buffer = buffers[index];
+    if (buffer.empty()) continue;
+    const Key key{buffer.data(), buffer.size()};
+    pairings_.erase(key);
+    if (!std::ranges::all_of(byRank, [&](const auto& of) { return of[index].symmetric != 0; })) {
+      ++unpaired;
+      continue;
+    }
+    Pairing pairing{++pairingCount_, pool_.locate(key.first, key.second).value().allocation, {}};
+    for (int rank = 0; rank < rendezvous_.size(); ++rank) {
+      std::byte* data = rank == rendezvous_.rank()
+                            ? buffer.data()
+                            : resolve(table(), rendezvous_.size(), rank,
+                                      byRank[rank][index].location, buffer.size());
+      if (data == nullptr) {
+        throw GroupFailure(concat("rank ", rank, " registered a buffer outside its pool"));
+      }
+      pairing.byRank.push_back(data);
+    }
+    pairings_[key] = std::move(pairing);
+  }
+  return unpaired;
+}
+
+PeerPools::Exposure PeerPools::expose(const std::byte* data, size_t bytes) const {
+  const auto placement = pool_.locate(data, bytes);
+  if (!placement) return {Visibility::Ordinary, {}};
+  const size_t window = placement->location.window;
+  return {window < ownWindows_.size() ? ownWindows_[window] : Visibility::NotYetMapped,
+          placement->location};
+}
+
+const PeerPools::Pairing* PeerPools::pairingOf(Buffer buffer) const {
+  const auto found = pairings_.find({buffer.data(), buffer.size()});
+  return found != pairings_.end() && isLive(found->first, found->second) ? &found->second : nullptr;
+}
+
+std::span<const MappedWindow> PeerPools::filledRows() const {
+  return {table_.data(), std::ranges::max(windowCounts_) * rendezvous_.size()};
+}
+
+bool PeerPools::isLive(const Key& key, const Pairing& pairing) const {
+  const auto placement = pool_.locate(key.first, key.second);
+  return placement && placement->allocation == pairing.allocation;
+}
+
+}  // namespace fsdp

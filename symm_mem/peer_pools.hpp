@@ -1,0 +1,61 @@
+// One group's view of its ranks' pools: which windows are mapped, and which buffers are paired.
+// It belongs to the group's channel, and one thread at a time calls it.
+#pragma once
+
+#include <map>
+#include <span>
+#include <vector>
+
+#include "symm_mem/pool.hpp"
+#include "symm_mem/rendezvous.hpp"
+
+namespace fsdp {
+
+class PeerPools {
+ public:
+  enum class Visibility : uint8_t { Ordinary, NotYetMapped, Unmappable, Mapped };
+  struct Exposure {
+    Visibility visibility;
+    Location location;
+  };
+  // A buffer and the ones that peers registered with it, as this process addresses them.
+  struct Pairing {
+    uint64_t id;  // the same on all ranks
+    uint64_t allocation;
+    std::vector<std::byte*> byRank;
+  };
+  using Buffer = std::span<std::byte>;
+
+  PeerPools(Pool& pool, Rendezvous& rendezvous);
+
+  // Collective: maps the windows that any rank has added since the last call.
+  void mapNewWindows();
+  // Collective: maps, then pairs buffers by position. Returns how many stay unpaired because
+  // some rank's is not symmetric. Throws CallRejected on all ranks if counts or sizes differ.
+  size_t pair(const std::vector<Buffer>& buffers);
+
+  Exposure expose(const std::byte* data, size_t bytes) const;
+  // Null unless exactly this buffer was paired and its block is still the same one.
+  const Pairing* pairingOf(Buffer buffer) const;
+  // The table that resolve() takes, and the part of it that has entries.
+  const MappedWindow* table() const { return table_.data(); }
+  std::span<const MappedWindow> filledRows() const;
+  const std::string& whyUnmappable() const { return whyUnmappable_; }
+
+ private:
+  using Key = std::pair<std::byte*, size_t>;
+
+  bool isLive(const Key& key, const Pairing& pairing) const;
+
+  Pool& pool_;
+  Rendezvous& rendezvous_;
+  std::vector<Visibility> ownWindows_;
+  std::vector<size_t> windowCounts_;
+  std::vector<std::unique_ptr<Mapping>> mappings_;
+  std::vector<MappedWindow> table_;
+  std::map<Key, Pairing> pairings_;
+  uint64_t pairingCount_ = 0;
+  std::string whyUnmappable_;
+};
+
+}  // namespace fsdp

@@ -1,0 +1,44 @@
+// A list of byte strings as one string, for handles and for the store.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+
+inline std::string joinFields(const std::vector<std::string>& fields) {
+  std::string record;
+  for (const auto& field : fields) {
+    const auto length = static_cast<uint32_t>(field.size());
+    record.append(reinterpret_cast<const char*>(&length), sizeof length).append(field);
+  }
+  return record;
+}
+
+inline std::vector<std::string> splitFields(const std::string& record) {
+  std::vector<std::string> fields;
+  for (size_t at = 0; at < record.size();) {
+    uint32_t length = 0;
+    at += record.copy(reinterpret_cast<char*>(&length), sizeof length, at);
+    if (length > record.size() - at) throw Unavailable("a peer sent a truncated record");
+    fields.push_back(record.substr(at, length));
+    at += length;
+  }
+  return fields;
+}
+
+// A handle's first field names its provider, so that ranks with different builds do not misread it.
+inline std::vector<std::string> splitHandle(const std::string& handle, const std::string& provider,
+                                            size_t fieldCount) {
+  auto fields = splitFields(handle);
+  if (fields.size() != fieldCount || fields[0] != provider) {
+    throw Unavailable(concat("a peer's memory does not come from ", provider, ", as ours does"));
+  }
+  return fields;
+}
+
+}  // namespace fsdp

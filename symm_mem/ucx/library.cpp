@@ -1,0 +1,50 @@
+#include "symm_mem/ucx/library.hpp"
+
+#include <dlfcn.h>
+
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+namespace {
+
+constexpr const char* kLibrary = "libucp.so.0";
+
+template <class Function>
+Function* lookUp(void* library, const char* name) {
+  void* symbol = dlsym(library, name);
+  if (symbol == nullptr) throw Unavailable(concat("UCX has no ", name));
+  return reinterpret_cast<Function*>(symbol);
+}
+
+void* load(const std::string& directory) {
+  // If the program uses UCX itself, the process-wide settings are its own.
+  if (void* loaded = dlopen(kLibrary, RTLD_NOW | RTLD_NOLOAD)) return loaded;
+
+  void* library = dlopen(kLibrary, RTLD_NOW);
+  if (library == nullptr && !directory.empty()) {
+    library = dlopen(concat(directory, '/', kLibrary).c_str(), RTLD_NOW);
+  }
+  if (library == nullptr) throw Unavailable(concat("UCX does not load: ", dlerror()));
+
+  // Loading installed signal handlers, which would take over from Python's and the launcher's.
+  lookUp<void()>(library, "ucs_debug_disable_signals")();
+  // The GPU and network modules would open devices and hook their allocators.
+  lookUp<ucs_status_t(const char*, const char*)>(library, "ucs_global_opts_set_value")("MODULES",
+                                                                                       "none");
+  return library;
+}
+
+}  // namespace
+
+UcxLibrary::UcxLibrary(const std::string& directory) {
+  void* library = load(directory);
+#define FSDP_LOAD(name) name = lookUp<decltype(::name)>(library, #name);
+  FSDP_UCX_FUNCTIONS(FSDP_LOAD)
+#undef FSDP_LOAD
+}
+
+void UcxLibrary::check(ucs_status_t status, const char* call) const {
+  if (status != UCS_OK) throw Unavailable(concat(call, " failed: ", ucs_status_string(status)));
+}
+
+}  // namespace fsdp

@@ -1,0 +1,42 @@
+// The UCX functions that we call, loaded at first use so that an import never starts UCX.
+#pragma once
+
+#include <ucp/api/ucp.h>
+
+#include <string>
+
+namespace fsdp {
+
+#define FSDP_UCX_FUNCTIONS(X)   \
+  X(ucp_config_read)            \
+  X(ucp_config_modify)          \
+  X(ucp_config_release)         \
+  X(ucp_init_version)           \
+  X(ucp_cleanup)                \
+  X(ucp_worker_create)          \
+  X(ucp_worker_destroy)         \
+  X(ucp_worker_get_address)     \
+  X(ucp_worker_release_address) \
+  X(ucp_ep_create)              \
+  X(ucp_mem_map)                \
+  X(ucp_mem_unmap)              \
+  X(ucp_mem_query)              \
+  X(ucp_rkey_pack)              \
+  X(ucp_rkey_buffer_release)    \
+  X(ucp_ep_rkey_unpack)         \
+  X(ucp_rkey_ptr)               \
+  X(ucp_rkey_destroy)           \
+  X(ucs_status_string)
+
+struct UcxLibrary {
+  // Throws Unavailable. The library stays loaded until the process ends.
+  explicit UcxLibrary(const std::string& directory);
+
+  void check(ucs_status_t status, const char* call) const;
+
+#define FSDP_DECLARE(name) decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
+  FSDP_UCX_FUNCTIONS(FSDP_DECLARE)
+#undef FSDP_DECLARE
+};
+
+}  // namespace fsdp
