@@ -1,0 +1,12 @@
+# The CUDA executor is in every build, since it also runs on a simulated device.
+add_library(fsdp_coalescing STATIC
+  all_gather.cpp all_reduce.cpp channel.cpp description.cpp offer.cpp plan.cpp reduce_scatter.cpp
+  schedule.cpp
+  host/channel.cpp host/mover.cpp host/reduce.cpp host/reduce_avx2.cpp
+  cuda/channel.cpp cuda/copy_engines.cpp cuda/tables.cpp cuda/watchdog.cpp)
+target_link_libraries(fsdp_coalescing PUBLIC fsdp_symm_mem)
+
+if(FSDP_HAS_CUDA)
+  target_sources(fsdp_coalescing PRIVATE cuda/gpu_device.cpp cuda/launch.cu)
+  target_compile_options(fsdp_coalescing PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>")
+endif()

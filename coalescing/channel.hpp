@@ -1,0 +1,53 @@
+// What a group's executors on the host and on a device have in common: its staging, its plans, its
+// view of the peers' pools and its board. A derived class says which threads may call it.
+#pragma once
+
+#include "coalescing/offer.hpp"
+#include "symm_mem/board.hpp"
+
+namespace fsdp {
+
+struct ChannelSettings {
+  size_t stagingBytes;
+  RoutePolicy policy = RoutePolicy::Any;
+  // Calls are numbered from here, so that a test can begin near the wrap. Not zero, nor one less:
+  // a new header slot holds zero.
+  uint32_t firstCall = 1;
+};
+
+class Channel {
+ public:
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+
+  size_t stagingBytes() const { return topology_.stagingBytes; }
+  Board& board() { return board_; }
+
+ protected:
+  // Collective. Each rank's window has `controlBytes` for the executor, then the staging.
+  // Throws Unavailable on all ranks alike.
+  Channel(Rendezvous& rendezvous, Pool& pool, Provider& hostMemory, const ChannelSettings& settings,
+          size_t controlBytes);
+  ~Channel() = default;
+
+  // Why a wait for `missing` cannot end, given how long it has lasted; empty if it still may.
+  std::string whyStuck(const std::vector<int>& missing, const Plan& plan,
+                       Clock::duration waited) const;
+
+  Rendezvous& rendezvous_;
+  Topology topology_;
+  RoutePolicy policy_;
+  uint32_t nextCall_;
+  Board board_;
+  SymmetricWindow window_;
+  std::vector<std::byte*> staging_;
+  PeerPools pools_;
+  PlanCache plans_;
+};
+
+// A description's first line.
+inline std::string titleOf(const Plan& plan) {
+  return plan.description.substr(0, plan.description.find('\n'));
+}
+
+}  // namespace fsdp

@@ -1,0 +1,71 @@
+// The CUDA executor: enqueues a group's collectives on streams, and never waits for a peer's host.
+// One thread at a time calls enqueue() and pair(); any may call drain().
+#pragma once
+
+#include "coalescing/channel.hpp"
+#include "coalescing/cuda/copy_engines.hpp"
+#include "coalescing/cuda/tables.hpp"
+#include "coalescing/cuda/watchdog.hpp"
+
+namespace fsdp {
+
+struct DeviceSettings : ChannelSettings {
+  int smLimit = 16;
+  // An estimate: a copy takes a few microseconds to enqueue, and about as long to move this much.
+  size_t copyEngineBytes = size_t{1} << 20;
+  // See Watchdog::Hooks::failed.
+  std::function<void(const std::string&)> onFailure = [](const std::string&) {};
+};
+
+class DeviceChannel : public Channel {
+ public:
+  using Finished = std::function<void(const Outcome&)>;
+
+  // Collective. Throws Unavailable on all ranks alike.
+  static std::unique_ptr<DeviceChannel> open(Rendezvous& rendezvous, Pool& pool,
+                                             Provider& hostMemory, Device& device,
+                                             const DeviceSettings& settings);
+
+  // The call runs after the channel's earlier ones, whichever streams they were on. `finished` runs
+  // later, on any thread, if it succeeds. Throws GroupFailure after a failure, and CallRejected,
+  // with nothing enqueued, if this rank's buffers break the route policy.
+  void enqueue(const Call& call, StreamHandle stream, Finished finished);
+  // See PeerPools::pair.
+  size_t pair(const std::vector<PeerPools::Buffer>& buffers);
+  void drain() { watchdog_->drain(); }
+
+ private:
+  // A call on its way to the device.
+  struct Launch {
+    const Call& call;
+    std::shared_ptr<const Plan> plan;
+    Offer offer;
+    std::vector<const PeerPools::Pairing*> pairings;  // by buffer; empty unless it relies on them
+    bool byCopyEngine = false;
+    uint32_t* routeWord = nullptr;
+    uint64_t fingerprint = 0;
+  };
+
+  DeviceChannel(Rendezvous& rendezvous, Pool& pool, Provider& hostMemory, Device& device,
+                const DeviceSettings& settings);
+  void acquireDeviceResources();
+
+  void enforcePolicy(const Launch& launch) const;
+  uint64_t chooseForm(Launch& launch) const;
+  KernelArguments groupArguments() const;
+  void enqueueBatch(const Launch& launch, const Batch& batch, StreamHandle stream);
+  int blocksFor(std::span<const Step> steps) const;
+
+  Device& device_;
+  DeviceSettings settings_;
+  uint64_t launches_ = 0;
+  uint64_t routeWordsUsed_ = 0;
+  std::shared_ptr<uint32_t> routeWords_;
+  std::shared_ptr<void> homeStream_;
+  std::unique_ptr<DeviceTables> tables_;
+  std::unique_ptr<CopyEngines> copyEngines_;
+  // Last, so that it waits for the device before anything that the device uses is destroyed.
+  std::unique_ptr<Watchdog> watchdog_;
+};
+
+}  // namespace fsdp

@@ -1,0 +1,76 @@
+// The layout of a rank's control area in device memory, and the arguments of our kernel.
+#pragma once
+
+#include "coalescing/greeting.hpp"
+#include "coalescing/step.hpp"
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array's members
+
+namespace fsdp {
+
+constexpr int kMaxDeviceRanks = 16;
+constexpr int kMaxBlocks = 128;
+constexpr int kWarpThreads = 32;
+
+// One sender's header in a receiver's memory: ranks write across the link and poll at home.
+struct alignas(32) Inbox {
+  uint32_t flags[2];  // by Flag; the greeting zeroes both
+  uint64_t fingerprint;
+  double factor;
+  uint32_t offers;
+  uint32_t arrived;  // the call's number, written last
+};
+
+struct DeviceControl {
+  Inbox inboxes[kHeaderSlots][kMaxDeviceRanks];
+  Location locations[kHeaderSlots][kMaxBatchBuffers];  // of this rank's buffers
+  // The last signal that each block of our kernel has reached.
+  uint64_t blockProgress[kMaxBlocks];
+};
+
+// A schedule in device memory.
+struct DeviceSchedule {
+  const Step* steps;
+  const PeerRead* peerReads;
+  uint32_t stepCount;
+  uint32_t peerReadCount;
+};
+
+struct KernelArguments {
+  // A whole batch: greets, chooses the route and runs its schedule. Otherwise the stream has
+  // greeted, and the kernel runs only the moves in the first schedule.
+  bool wholeBatch;
+  Reduction reduction;
+  bool accumulate;
+  Offers offers;
+  int rank;
+  int size;
+  uint32_t call;
+  uint32_t bufferCount;
+  uint64_t fingerprint;
+  uint64_t launch;  // counts whole-batch launches, from one
+  uint64_t stagingOffset;
+  uint64_t patienceNanoseconds;
+  const uint32_t* abortWord;  // in host memory
+  uint32_t* routeWord;        // in host memory: takes the route, for the report
+  const MappedWindow* peerWindows;
+  Factor factor;
+  DeviceControl* controls[kMaxDeviceRanks];
+  DeviceSchedule schedules[kRouteCount];
+  std::byte* buffers[kMaxBatchBuffers];
+  Location locations[kMaxBatchBuffers];
+  Factor scales[kMaxBatchSegments];
+};
+static_assert(sizeof(KernelArguments) <= 4096, "larger arguments make a launch slower");
+
+// A block's shared memory.
+struct BlockState {
+  // By buffer, with the staging last, and then by rank.
+  std::byte* addresses[kMaxBatchBuffers + 1][kMaxDeviceRanks];
+  double factors[kMaxDeviceRanks];
+  Offers offers[kMaxDeviceRanks];
+};
+
+}  // namespace fsdp
+
+// NOLINTEND(modernize-avoid-c-arrays)

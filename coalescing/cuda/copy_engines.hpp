@@ -1,0 +1,48 @@
+// The form for large calls: copy engines move data between GPUs, stream memory operations signal
+// and wait, and kernels do only the local sums, casts and copies. No SM ever waits for a peer.
+// It belongs to a channel, and one thread at a time calls it.
+#pragma once
+
+#include <functional>
+
+#include "coalescing/cuda/device.hpp"
+#include "coalescing/schedule.hpp"
+
+namespace fsdp {
+
+// Whether every transfer of the call is a plain copy, and they average `leastBytes` or more.
+// The answer is the same on all ranks.
+bool suitsCopyEngines(const CallShape& shape, int ranks, size_t leastBytes);
+
+// Writes that let this rank's stream through every wait of a call, for after a failure.
+std::vector<MemoryOp> openGates(const KernelArguments& call);
+
+class CopyEngines {
+ public:
+  struct Batch {
+    const KernelArguments& arguments;
+    const Schedule& schedule;
+    // A peer's buffer, which was paired with ours.
+    std::function<std::byte*(uint32_t buffer, int rank)> pairedBuffer;
+    // Launches a kernel for the steps [first, end), all of them local moves.
+    std::function<void(size_t first, size_t end, StreamHandle stream)> launchMoves;
+  };
+
+  explicit CopyEngines(Device& device);
+
+  // The receiving lane runs on `stream`, and the sending lane beside it on a stream of ours.
+  void enqueue(const Batch& batch, StreamHandle stream);
+
+ private:
+  void greet(const KernelArguments& arguments, StreamHandle stream);
+  void synchronize(const KernelArguments& arguments, const Step& step, StreamHandle stream);
+
+  Device& device_;
+  std::shared_ptr<void> sendStream_;
+  std::unique_ptr<Event> junction_;
+};
+
+// Whether the schedule needs a kernel here: it does unless all its local moves are in place.
+bool needsKernel(const KernelArguments& arguments, std::span<const Step> steps);
+
+}  // namespace fsdp

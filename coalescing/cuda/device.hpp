@@ -1,0 +1,60 @@
+// All that the CUDA executor asks of a GPU, as an interface that a simulated device can take over.
+// Any thread may call it. No call waits for the device. Failures throw Unavailable.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "coalescing/cuda/control.hpp"
+
+namespace fsdp {
+
+using StreamHandle = void*;
+
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual void record(StreamHandle stream) = 0;
+  // Makes `stream` wait for the latest record() so far.
+  virtual void block(StreamHandle stream) = 0;
+  virtual bool happened() = 0;
+};
+
+// A stream memory operation. Those of one batch take effect in order.
+struct MemoryOp {
+  enum class Kind : uint8_t {
+    Write32,
+    Write64,
+    Release32,  // a write that all the stream's earlier reads and writes precede
+    AwaitEqual32,
+    AwaitEqual64,
+    AwaitAtLeast32,
+  };
+  Kind kind;
+  void* address;
+  uint64_t value;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual int smCount() = 0;
+  // The pointer is the stream's handle.
+  virtual std::shared_ptr<void> makeStream() = 0;
+  virtual std::unique_ptr<Event> makeEvent() = 0;
+  // Zeroed host words that kernels reach at the same address.
+  virtual std::shared_ptr<uint32_t> makeHostWords(size_t count) = 0;
+  // Device memory, in stream order.
+  virtual std::byte* allocate(size_t bytes, StreamHandle stream) = 0;
+  virtual void free(std::byte* data, StreamHandle stream) noexcept = 0;
+
+  // From host memory that the caller may reuse on return. Multiples of eight bytes.
+  virtual void upload(std::byte* to, const void* from, size_t bytes, StreamHandle stream) = 0;
+  // By copy engine.
+  virtual void copy(std::byte* to, const std::byte* from, size_t bytes, StreamHandle stream) = 0;
+  virtual void perform(std::span<const MemoryOp> batch, StreamHandle stream) = 0;
+  virtual void launch(const KernelArguments& arguments, int blocks, StreamHandle stream) = 0;
+};
+
+}  // namespace fsdp

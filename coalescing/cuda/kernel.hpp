@@ -1,0 +1,192 @@
+// Our one kernel: it greets the peers, chooses the route and interprets that route's schedule.
+// It is written against a `Block`, so a simulated device runs the same code as a GPU:
+//
+//   index(), count(), threads()   the block's place in the grid, and its size
+//   each(work)                    work(thread) on every thread, then a barrier
+//   all(work)                     the same; true if work returned true on every thread
+//   acquire(at), release(at, v)   loads and stores that order memory across the whole system
+//   nanoseconds(), pause(), trap()
+//
+// It speaks the same protocol as the copy-engine form, so each rank may choose its own.
+#pragma once
+
+#include "coalescing/cuda/warp_steps.hpp"
+
+namespace fsdp {
+
+template <class Block>
+class Kernel {
+ public:
+  FSDP_HOST_DEVICE Kernel(const KernelArguments& arguments, BlockState& state, Block block)
+      : arguments_(arguments), state_(state), block_(block) {}
+
+  FSDP_HOST_DEVICE void run() {
+    if (arguments_.wholeBatch) {
+      if (block_.index() == 0) greet();
+      if (!awaitGreetings()) return;
+    }
+    readGreetings();
+    const DeviceSchedule& schedule = chooseSchedule();
+    findBuffers(schedule);
+
+    uint64_t signals = 0;
+    for (uint32_t next = 0; next < schedule.stepCount;) {
+      const Step& step = schedule.steps[next];
+      if (step.moves()) {
+        next = move(schedule, next);
+        continue;
+      }
+      const bool going = step.kind == StepKind::Wait
+                             ? wait(step)
+                             : signal(step, (arguments_.launch << 24) + ++signals);
+      if (!going) return;
+      ++next;
+    }
+  }
+
+ private:
+  static constexpr uint32_t kPollsBetweenChecks = 1024;
+
+  FSDP_HOST_DEVICE DeviceControl& control(int rank) const { return *arguments_.controls[rank]; }
+  FSDP_HOST_DEVICE uint32_t slot() const { return arguments_.call % kHeaderSlots; }
+  FSDP_HOST_DEVICE Inbox& inboxFrom(int peer) const {
+    return control(arguments_.rank).inboxes[slot()][peer];
+  }
+  FSDP_HOST_DEVICE Inbox& inboxAt(int peer) const {
+    return control(peer).inboxes[slot()][arguments_.rank];
+  }
+  // One thread looks after each peer.
+  FSDP_HOST_DEVICE bool isPeer(int thread) const {
+    return thread < arguments_.size && thread != arguments_.rank;
+  }
+
+  // False if the host has aborted. If the host is past helping, the trap ends the context, so that
+  // no wait is endless and nothing runs on a partial result.
+  template <class Condition>
+  FSDP_HOST_DEVICE bool poll(Condition holds) const {
+    uint64_t start = 0;
+    for (uint32_t polls = 1; !holds(); ++polls) {
+      block_.pause();
+      if (polls % kPollsBetweenChecks != 0) continue;
+      if (block_.acquire(arguments_.abortWord) != 0) return false;
+      if (start == 0) start = block_.nanoseconds();
+      if (block_.nanoseconds() > start + arguments_.patienceNanoseconds) block_.trap();
+    }
+    return true;
+  }
+
+  FSDP_HOST_DEVICE void greet() const {
+    block_.each([&](int thread) {
+      for (uint32_t buffer = thread; buffer < arguments_.bufferCount; buffer += block_.threads()) {
+        control(arguments_.rank).locations[slot()][buffer] = arguments_.locations[buffer];
+      }
+    });
+    block_.each([&](int peer) {
+      if (!isPeer(peer)) return;
+      Inbox& inbox = inboxAt(peer);
+      inbox.flags[0] = inbox.flags[1] = 0;
+      inbox.fingerprint = arguments_.fingerprint;
+      inbox.factor = arguments_.factor.read();
+      inbox.offers = arguments_.offers;
+      // Release: publishes the header, the locations, and the inputs that earlier kernels wrote.
+      block_.release(&inbox.arrived, arguments_.call);
+    });
+  }
+
+  // A peer at a different call never passes. The watchdog finds that, and says what differs.
+  FSDP_HOST_DEVICE bool awaitGreetings() const {
+    return block_.all([&](int peer) {
+      return !isPeer(peer) || poll([&] {
+        // Acquire: pairs with greet().
+        return block_.acquire(&inboxFrom(peer).arrived) == arguments_.call &&
+               inboxFrom(peer).fingerprint == arguments_.fingerprint;
+      });
+    });
+  }
+
+  FSDP_HOST_DEVICE void readGreetings() const {
+    block_.each([&](int rank) {
+      if (rank >= arguments_.size) return;
+      const bool own = rank == arguments_.rank;
+      state_.factors[rank] = own ? arguments_.factor.read() : inboxFrom(rank).factor;
+      state_.offers[rank] = own ? arguments_.offers : static_cast<Offers>(inboxFrom(rank).offers);
+      state_.addresses[kMaxBatchBuffers][rank] =
+          reinterpret_cast<std::byte*>(&control(rank)) + arguments_.stagingOffset;
+    });
+  }
+
+  FSDP_HOST_DEVICE const DeviceSchedule& chooseSchedule() const {
+    if (!arguments_.wholeBatch) return arguments_.schedules[0];
+    RouteVote vote;
+    for (int rank = 0; rank < arguments_.size; ++rank) vote.add(state_.offers[rank]);
+    return arguments_.schedules[static_cast<int>(vote.route())];
+  }
+
+  FSDP_HOST_DEVICE void findBuffers(const DeviceSchedule& schedule) const {
+    block_.each([&](int thread) {
+      if (thread == 0 && block_.index() == 0 && arguments_.routeWord != nullptr) {
+        *arguments_.routeWord = static_cast<uint32_t>(&schedule - arguments_.schedules);
+      }
+      for (uint32_t buffer = thread; buffer < arguments_.bufferCount; buffer += block_.threads()) {
+        state_.addresses[buffer][arguments_.rank] = arguments_.buffers[buffer];
+      }
+      for (uint32_t index = thread; index < schedule.peerReadCount; index += block_.threads()) {
+        const PeerRead read = schedule.peerReads[index];
+        const auto peer = static_cast<int>(read.rank);
+        std::byte* data = resolve(arguments_.peerWindows, arguments_.size, peer,
+                                  control(peer).locations[slot()][read.buffer], read.bytes);
+        if (data == nullptr) block_.trap();
+        state_.addresses[read.buffer][peer] = data;
+      }
+    });
+  }
+
+  // Runs the moves from `first` up to the next signal or wait, and returns where that is.
+  FSDP_HOST_DEVICE uint32_t move(const DeviceSchedule& schedule, uint32_t first) const {
+    uint32_t end = first;
+    while (end < schedule.stepCount && schedule.steps[end].moves()) ++end;
+    block_.each([&](int thread) {
+      WarpSteps warp(arguments_, state_, block_.index() * block_.threads() + thread,
+                     block_.count() * block_.threads());
+      for (uint32_t index = first; index < end; ++index) warp.run(schedule.steps[index]);
+    });
+    return end;
+  }
+
+  // Block 0 signals once all blocks have come this far. The others go on at once.
+  FSDP_HOST_DEVICE bool signal(const Step& step, uint64_t ticket) const {
+    uint64_t* progress = control(arguments_.rank).blockProgress;
+    if (block_.index() != 0) {
+      // Release: covers the whole block's moves, which a barrier has ordered before it.
+      block_.each([&](int thread) {
+        if (thread == 0) block_.release(&progress[block_.index()], ticket);
+      });
+      return true;
+    }
+    const bool going = block_.all([&](int other) {
+      // Acquire: so that the release below covers the other blocks' moves too.
+      return other == 0 || other >= block_.count() ||
+             poll([&] { return block_.acquire(&progress[other]) >= ticket; });
+    });
+    block_.each([&](int peer) {
+      if (!going || !isPeer(peer)) return;
+      block_.release(&inboxAt(peer).flags[static_cast<int>(step.flag)], step.value);
+    });
+    return going;
+  }
+
+  FSDP_HOST_DEVICE bool wait(const Step& step) const {
+    return block_.all([&](int peer) {
+      return !isPeer(peer) || poll([&] {
+        // Acquire: pairs with signal(). The barrier passes it on to the block's other threads.
+        return block_.acquire(&inboxFrom(peer).flags[static_cast<int>(step.flag)]) >= step.value;
+      });
+    });
+  }
+
+  const KernelArguments& arguments_;
+  BlockState& state_;
+  Block block_;
+};
+
+}  // namespace fsdp

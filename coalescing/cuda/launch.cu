@@ -1,0 +1,100 @@
+#include "coalescing/cuda/launch.hpp"
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+
+#include "coalescing/cuda/kernel.hpp"
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+namespace {
+
+constexpr int kThreads = 512;
+static_assert(kThreads >= kMaxBlocks && kThreads >= kMaxDeviceRanks);
+
+struct GpuBlock {
+  __device__ int index() const { return static_cast<int>(blockIdx.x); }
+  __device__ int count() const { return static_cast<int>(gridDim.x); }
+  __device__ int threads() const { return kThreads; }
+
+  template <class Work>
+  __device__ __forceinline__ void each(Work work) const {
+    work(static_cast<int>(threadIdx.x));
+    __syncthreads();
+  }
+  template <class Work>
+  __device__ __forceinline__ bool all(Work work) const {
+    return __syncthreads_and(work(static_cast<int>(threadIdx.x))) != 0;
+  }
+
+  __device__ uint32_t acquire(const uint32_t* at) const {
+    uint32_t value;
+    asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+    return value;
+  }
+  __device__ uint64_t acquire(const uint64_t* at) const {
+    uint64_t value;
+    asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+    return value;
+  }
+  __device__ void release(uint32_t* at, uint32_t value) const {
+    asm volatile("st.release.sys.u32 [%0], %1;" : : "l"(at), "r"(value) : "memory");
+  }
+  __device__ void release(uint64_t* at, uint64_t value) const {
+    asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
+  }
+
+  __device__ uint64_t nanoseconds() const {
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+  }
+  __device__ void pause() const {}
+  __device__ void trap() const { __trap(); }
+};
+
+__global__ void __launch_bounds__(kThreads, 1)
+    fsdpCollective(const __grid_constant__ KernelArguments arguments) {
+  __shared__ BlockState state;
+  Kernel<GpuBlock>(arguments, state, GpuBlock{}).run();
+}
+
+struct Parcel {
+  static constexpr size_t kWords = 504;
+  uint64_t words[kWords];
+};
+
+__global__ void fsdpUpload(uint64_t* to, const __grid_constant__ Parcel parcel) {
+  to[threadIdx.x] = parcel.words[threadIdx.x];
+}
+
+void check(cudaError_t error, const char* what) {
+  if (error != cudaSuccess) throw Unavailable(concat(what, " failed: ", cudaGetErrorString(error)));
+}
+
+}  // namespace
+
+void loadKernels() {
+  cudaFuncAttributes unused{};
+  check(cudaFuncGetAttributes(&unused, fsdpCollective), "loading our kernel on this GPU");
+  check(cudaFuncGetAttributes(&unused, fsdpUpload), "loading our kernel on this GPU");
+}
+
+void launchKernel(const KernelArguments& arguments, int blocks, cudaStream_t stream) {
+  fsdpCollective<<<blocks, kThreads, 0, stream>>>(arguments);
+  check(cudaGetLastError(), "launching a collective");
+}
+
+void launchUpload(std::byte* to, const void* from, size_t bytes, cudaStream_t stream) {
+  Parcel parcel{};
+  for (size_t done = 0; done < bytes; done += sizeof parcel) {
+    const size_t size = std::min(sizeof parcel, bytes - done);
+    memcpy(parcel.words, static_cast<const std::byte*>(from) + done, size);
+    fsdpUpload<<<1, size / sizeof(uint64_t), 0, stream>>>(reinterpret_cast<uint64_t*>(to + done),
+                                                          parcel);
+    check(cudaGetLastError(), "uploading a schedule");
+  }
+}
+
+}  // namespace fsdp

@@ -1,0 +1,46 @@
+// Keeps in device memory what kernels look up: recent schedules, and the map of the peers' pools.
+// It belongs to a channel, whose calls run one after another, so stream order protects its memory.
+#pragma once
+
+#include <unordered_map>
+
+#include "coalescing/cuda/device.hpp"
+#include "coalescing/plan.hpp"
+
+namespace fsdp {
+
+class DeviceTables {
+ public:
+  using Schedules = std::array<DeviceSchedule, kRouteCount>;
+
+  // `home` is a stream that outlives the tables, and is idle when they are destroyed.
+  DeviceTables(Device& device, StreamHandle home) : device_(device), home_(home) {}
+  DeviceTables(const DeviceTables&) = delete;
+  DeviceTables& operator=(const DeviceTables&) = delete;
+  ~DeviceTables();
+
+  // Valid until the next call.
+  const Schedules& schedulesOf(const std::shared_ptr<const Plan>& plan, const Batch& batch,
+                               StreamHandle stream);
+  const MappedWindow* peerWindows(std::span<const MappedWindow> filledRows, StreamHandle stream);
+  void forgetPeerWindows() { peerWindowsFresh_ = false; }
+
+ private:
+  struct Entry {
+    std::shared_ptr<const Plan> plan;  // keeps the key's address from being used again
+    Schedules schedules;
+  };
+
+  void makeRoom(size_t bytes, StreamHandle stream);
+
+  Device& device_;
+  StreamHandle home_;
+  std::unordered_map<const Batch*, Entry> entries_;
+  std::byte* arena_ = nullptr;
+  size_t arenaBytes_ = 0;
+  size_t usedBytes_ = 0;
+  std::byte* peerWindows_ = nullptr;
+  bool peerWindowsFresh_ = false;
+};
+
+}  // namespace fsdp

@@ -1,0 +1,182 @@
+#include "coalescing/cuda/watchdog.hpp"
+
+#include <pthread.h>
+
+#include "coalescing/description.hpp"
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kInterval = 50ms;
+// A peer may finish and leave just before we do, and a mismatch should name all its ranks.
+constexpr auto kGrace = 1s;
+constexpr auto kLongestRescue = 10s;
+
+std::string noteOf(const Watchdog::Watched& call) {
+  if (call.pairing == 0) return call.plan->description + "\nbuffers that are not all registered";
+  return concat(call.plan->description, "\nthe registered buffers ", std::hex, call.pairing);
+}
+
+}  // namespace
+
+Watchdog::Watchdog(Device& device, Board& board, const Topology& topology, Hooks hooks)
+    : device_(device),
+      board_(board),
+      topology_(topology),
+      hooks_(std::move(hooks)),
+      abortWord_(device.makeHostWords(1)),
+      rescueStream_(device.makeStream()),
+      thread_([this] { watch(); }) {}
+
+Watchdog::~Watchdog() {
+  drain();
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  thread_.join();
+}
+
+size_t Watchdog::begin(Watched call, StreamHandle stream) {
+  reap();
+  if (latest_ && stream != latestStream_) latest_->block(stream);
+  const std::lock_guard lock(mutex_);
+  // Under the lock, so that no call slips in behind a failure that is being handled.
+  board_.throwIfFailed();
+  pending_.push_back({std::move(call), nullptr});
+  ++begun_;
+  return pending_.size();
+}
+
+void Watchdog::end(StreamHandle stream) {
+  std::unique_lock lock(mutex_);
+  std::shared_ptr<Event> event;
+  if (!spareEvents_.empty()) {
+    event = std::move(spareEvents_.back());
+    spareEvents_.pop_back();
+  }
+  lock.unlock();
+  if (!event) event = device_.makeEvent();
+  event->record(stream);
+  latest_ = event;
+  latestStream_ = stream;
+  lock.lock();
+  pending_.back().done = std::move(event);
+}
+
+// Returns the oldest unfinished call. After a failure none counts as finished: a peer may have let
+// it through on partial data.
+std::optional<Watchdog::Watched> Watchdog::reap() {
+  const std::lock_guard lock(mutex_);
+  try {
+    while (!pending_.empty() && pending_.front().done && pending_.front().done->happened() &&
+           !board_.failed()) {
+      pending_.front().call.finished();
+      spareEvents_.push_back(std::move(pending_.front().done));
+      pending_.pop_front();
+    }
+  } catch (const Unavailable& error) {
+    board_.fail(concat("the device of rank ", topology_.rank, " failed: ", error.what()));
+  }
+  return pending_.empty() ? std::nullopt : std::optional(pending_.front().call);
+}
+
+void Watchdog::drain() {
+  std::unique_lock lock(mutex_);
+  for (const uint64_t target = begun_; !gaveUp_ && begun_ - pending_.size() < target;) {
+    lock.unlock();
+    if (reap()) std::this_thread::sleep_for(100us);
+    lock.lock();
+  }
+}
+
+void Watchdog::watch() {
+  pthread_setname_np(pthread_self(), "fsdp_watchdog");
+  for (;;) {
+    {
+      std::unique_lock lock(mutex_);
+      if (wake_.wait_for(lock, kInterval, [&] { return stopping_; })) return;
+    }
+    const auto oldest = reap();
+    if (!oldest) continue;
+    if (!board_.failed()) {
+      const std::string reason = diagnose(*oldest);
+      if (reason.empty()) continue;
+      board_.fail(reason);
+    }
+    hooks_.failed(board_.failure());
+    // Releasing our streams can release a peer's, so let its watchdog see the mark first.
+    std::this_thread::sleep_for(3 * kInterval);
+    releaseStreams();
+    const std::lock_guard lock(mutex_);
+    gaveUp_ = true;
+    return;
+  }
+}
+
+std::string Watchdog::diagnose(const Watched& call) {
+  const auto now = Clock::now();
+  if (!stall_ || stall_->call != call.firstCall) {
+    stall_ = Stall{call.firstCall, now, std::nullopt};
+    board_.pin({call.firstCall, static_cast<uint32_t>(call.fingerprint)}, noteOf(call));
+  }
+  std::vector<int> missing;
+  std::string reason = findMismatch(call, missing);
+  if (!reason.empty() && missing.empty()) return reason;
+  if (reason.empty()) reason = hooks_.whyStuck(missing, *call.plan, now - stall_->since);
+  if (reason.empty()) return {};
+  if (!stall_->suspectSince) stall_->suspectSince = now;
+  return now - *stall_->suspectSince >= kGrace ? reason : std::string();
+}
+
+// A peer pinned at our call with another fingerprint can never move on, so its note is stable.
+std::string Watchdog::findMismatch(const Watched& call, std::vector<int>& missing) const {
+  const std::string own = noteOf(call);
+  std::vector<RankDescription> present;
+  bool differs = false;
+  for (int rank = 0; rank < topology_.size; ++rank) {
+    const Board::Pin pin = board_.pinOf(rank);
+    if (pin.call != call.firstCall || board_.whyGone(rank)) missing.push_back(rank);
+    if (pin.call != call.firstCall) continue;
+    const bool same = pin.fingerprint == static_cast<uint32_t>(call.fingerprint);
+    present.push_back({rank, same ? own : board_.noteOf(rank)});
+    differs |= !same;
+  }
+  return differs ? explainMismatch(present) : std::string();
+}
+
+// Kernels see the abort word. Stream waits must be given the values that they wait for, which
+// cannot work if the rescue stream shares their hardware queue; hence the bound.
+void Watchdog::releaseStreams() {
+  // Release: pairs with the kernels' polling.
+  __atomic_store_n(abortWord_.get(), 1, __ATOMIC_RELEASE);
+  const auto deadline = Clock::now() + kLongestRescue;
+  try {
+    const auto written = device_.makeEvent();
+    for (size_t index = 0, attempt = 0; Clock::now() < deadline;) {
+      std::unique_lock lock(mutex_);
+      if (index == pending_.size()) return;
+      const Pending stuck = pending_[index];
+      lock.unlock();
+      if (stuck.done && stuck.done->happened()) {
+        ++index;
+        continue;
+      }
+      if (topology_.size > 1 && (attempt == 0 || written->happened())) {
+        const auto batch = static_cast<uint32_t>(attempt++ % stuck.call.plan->batches.size());
+        device_.perform(hooks_.openGates(stuck.call.firstCall + batch, stuck.call.fingerprint),
+                        rescueStream_.get());
+        written->record(rescueStream_.get());
+      }
+      std::this_thread::sleep_for(1ms);
+    }
+  } catch (const Unavailable&) {
+    return;  // the context is lost, and its streams with it
+  }
+}
+
+}  // namespace fsdp

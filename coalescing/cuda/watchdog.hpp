@@ -1,0 +1,87 @@
+// Follows a channel's calls on the device from a thread of its own. It reports those that finish,
+// and turns one that cannot into a failure that names the cause.
+// The channel's caller uses begin() and end(); any thread may use the rest.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "coalescing/cuda/device.hpp"
+#include "coalescing/plan.hpp"
+#include "symm_mem/board.hpp"
+
+namespace fsdp {
+
+class Watchdog {
+ public:
+  struct Watched {
+    std::shared_ptr<const Plan> plan;
+    uint32_t firstCall;
+    uint64_t fingerprint;
+    uint64_t pairing;  // names the registered buffers that the call relies on; zero if none
+    std::function<void()> finished;
+  };
+  struct Hooks {
+    // See Channel::whyStuck.
+    std::function<std::string(const std::vector<int>&, const Plan&, Clock::duration)> whyStuck;
+    // Runs once every rank is marked, while the streams are still held. It may end the process.
+    std::function<void(const std::string&)> failed;
+    // Writes that let a stream through the waits of one batch.
+    std::function<std::vector<MemoryOp>(uint32_t call, uint64_t fingerprint)> openGates;
+  };
+
+  Watchdog(Device& device, Board& board, const Topology& topology, Hooks hooks);
+  // Waits for the calls that are still running, for no longer than the group's timeout each.
+  ~Watchdog();
+
+  // Around a call's enqueueing, since a full hardware queue can hold that up too.
+  // begin() also makes `stream` wait for the call before, and returns how many are unfinished.
+  size_t begin(Watched call, StreamHandle stream);
+  void end(StreamHandle stream);
+
+  // Returns when the calls so far have finished, or have been given up.
+  void drain();
+  const uint32_t* abortWord() const { return abortWord_.get(); }
+
+ private:
+  struct Pending {
+    Watched call;
+    std::shared_ptr<Event> done;  // null until end()
+  };
+  // The oldest call, as the thread has seen it since it was first found unfinished.
+  struct Stall {
+    uint32_t call;
+    Clock::time_point since;
+    std::optional<Clock::time_point> suspectSince;
+  };
+
+  void watch();
+  std::optional<Watched> reap();
+  std::string diagnose(const Watched& call);
+  std::string findMismatch(const Watched& call, std::vector<int>& missing) const;
+  void releaseStreams();
+
+  Device& device_;
+  Board& board_;
+  Topology topology_;
+  Hooks hooks_;
+  std::shared_ptr<uint32_t> abortWord_;
+  std::shared_ptr<void> rescueStream_;
+  std::shared_ptr<Event> latest_;
+  StreamHandle latestStream_ = nullptr;
+  std::optional<Stall> stall_;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<Pending> pending_;
+  std::vector<std::shared_ptr<Event>> spareEvents_;
+  uint64_t begun_ = 0;
+  bool gaveUp_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace fsdp

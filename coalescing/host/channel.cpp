@@ -1,0 +1,194 @@
+#include "coalescing/host/channel.hpp"
+
+#include "coalescing/description.hpp"
+#include "coalescing/host/mover.hpp"
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+namespace {
+
+// How often a sleeping rank looks for a dead peer, an abort or its timeout.
+constexpr std::chrono::milliseconds kHealthInterval{50};
+
+}  // namespace
+
+HostChannel::HostChannel(Rendezvous& rendezvous, Pool& pool, const ChannelSettings& settings)
+    : Channel(rendezvous, pool, pool.provider(), settings, kHeaderSlots * sizeof(Header)),
+      buffers_(static_cast<size_t>(topology_.size) * kMaxBatchBuffers) {}
+
+HostChannel::Header& HostChannel::headerOf(int rank) const {
+  return reinterpret_cast<Header*>(window_.of(rank))[call_ % kHeaderSlots];
+}
+
+Outcome HostChannel::run(const Call& call) {
+  board_.throwIfFailed();
+  const auto plan = plans_.planFor(call.shape);
+  Offer offer(*plan, call, pools_, policy_);
+  const Route route = agreeOnRoute(*plan, call, offer);
+  for (const Batch& batch : plan->batches) {
+    if (batch.firstSegment > 0) greet(*plan, batch, call, offer);
+    runBatch(*plan, batch, route, call);
+  }
+  // A peer that gave up on us may have reused the buffers that we were reading.
+  if (route != Route::Staged) board_.throwIfFailed();
+  return {route, plan->bytesSent(route),
+          route == Route::Staged ? offer.fallbackReason(pools_) : std::string()};
+}
+
+size_t HostChannel::pair(const std::vector<PeerPools::Buffer>& buffers) {
+  Call announcement;
+  announcement.shape.name = "register";
+  run(announcement);
+  return pools_.pair(buffers);
+}
+
+Route HostChannel::agreeOnRoute(const Plan& plan, const Call& call, Offer& offer) {
+  for (;;) {
+    greet(plan, plan.batches[0], call, offer);
+    RouteVote now;
+    RouteVote onceMapped;
+    for (int rank = 0; rank < topology_.size; ++rank) {
+      now.add(headerOf(rank).now);
+      onceMapped.add(headerOf(rank).onceMapped);
+    }
+    if (now.route() != Route::Staged) return now.route();
+    if (onceMapped.route() == Route::Staged) {
+      enforcePolicy(plan, onceMapped);
+      return Route::Staged;
+    }
+    // All ranks are here and have seen the same, so this is a collective point like any other.
+    try {
+      pools_.mapNewWindows();
+    } catch (const GroupFailure& error) {
+      fail(error.what());
+    }
+    offer = Offer(plan, call, pools_, policy_);
+  }
+}
+
+void HostChannel::greet(const Plan& plan, const Batch& batch, const Call& call,
+                        const Offer& offer) {
+  call_ = nextCall_++;
+  Header& own = headerOf(topology_.rank);
+  for (HostSignal& flag : own.flags) flag.reset();
+  own.fingerprint = plan.fingerprint;
+  own.factor = call.factor.read();
+  own.now = offer.now;
+  own.onceMapped = offer.onceMapped;
+  if ((offer.now & kHoldsSymmetric) != 0) {
+    std::copy_n(&offer.locations[batch.firstBuffer], batch.bufferCount, own.locations.begin());
+  }
+  own.arrived.post(call_);
+
+  // Equality is safe across the wrap: a peer cannot reuse the slot before we greet again.
+  waitForPeers([](Header& header) -> HostSignal& { return header.arrived; },
+               [&](uint32_t value) { return value == call_; }, plan);
+  for (int rank = 0; rank < topology_.size; ++rank) {
+    if (headerOf(rank).fingerprint != plan.fingerprint) rejectMismatch(plan);
+  }
+}
+
+// If any two ranks differ, every rank differs from one, so all come here.
+void HostChannel::rejectMismatch(const Plan& plan) {
+  board_.pin({call_, static_cast<uint32_t>(plan.fingerprint)}, plan.description);
+  headerOf(topology_.rank).flags[static_cast<size_t>(Flag::Ready)].post(1);
+  waitFor(Flag::Ready, 1, plan);
+  std::vector<RankDescription> descriptions;
+  descriptions.reserve(topology_.size);
+  for (int rank = 0; rank < topology_.size; ++rank) {
+    descriptions.push_back({rank, board_.noteOf(rank)});
+  }
+  throw CallRejected(explainMismatch(descriptions));
+}
+
+void HostChannel::enforcePolicy(const Plan& plan, const RouteVote& vote) const {
+  const bool movesData = std::ranges::any_of(
+      plan.batches, [](const Batch& batch) { return !batch.on(Route::Staged).steps.empty(); });
+  const bool required = (policy_ == RoutePolicy::Direct && movesData) ||
+                        (policy_ == RoutePolicy::NoFallback && vote.anySymmetric());
+  if (!required) return;
+  std::vector<int> ordinary;
+  for (int rank = 0; rank < topology_.size; ++rank) {
+    if (headerOf(rank).onceMapped == 0) ordinary.push_back(rank);
+  }
+  throw CallRejected(concat(titleOf(plan), " cannot take the direct path, which the option ",
+                            policy_ == RoutePolicy::Direct ? "path" : "strict", " demands: ",
+                            ordinary.empty()
+                                ? "the ranks do not have the same tensors in symmetric memory"
+                                : "the tensors of " + nameRanks(ordinary) + " are not symmetric"));
+}
+
+void HostChannel::runBatch(const Plan& plan, const Batch& batch, Route route, const Call& call) {
+  const Schedule& schedule = batch.on(route);
+  const auto bufferOf = [&](size_t rank, size_t buffer) -> std::byte*& {
+    return buffers_[rank * kMaxBatchBuffers + buffer];
+  };
+  for (size_t buffer = 0; buffer < batch.bufferCount; ++buffer) {
+    bufferOf(topology_.rank, buffer) = call.buffers[batch.firstBuffer + buffer];
+  }
+  for (const PeerRead& read : schedule.peerReads) {
+    const auto peer = static_cast<int>(read.rank);
+    std::byte* data = resolve(pools_.table(), topology_.size, peer,
+                              headerOf(peer).locations[read.buffer], read.bytes);
+    if (data == nullptr) fail(concat("rank ", peer, " named a buffer outside its pool"));
+    bufferOf(peer, read.buffer) = data;
+  }
+  std::array<double, kMaxRanks> factors;
+  for (int rank = 0; rank < topology_.size; ++rank) factors[rank] = headerOf(rank).factor;
+
+  const HostMover mover{
+      staging_,
+      buffers_,
+      std::span(call.scales).subspan(batch.firstSegment),
+      {call.shape.reduction, call.accumulate, topology_.size, 1.0, factors.data()}};
+  for (const Step& step : schedule.steps) {
+    if (step.moves()) {
+      mover.run(step);
+    } else if (step.kind == StepKind::Signal) {
+      headerOf(topology_.rank).flags[static_cast<size_t>(step.flag)].post(step.value);
+    } else {
+      waitFor(step.flag, step.value, plan);
+    }
+  }
+}
+
+void HostChannel::waitFor(Flag flag, uint32_t value, const Plan& plan) {
+  waitForPeers(
+      [&](Header& header) -> HostSignal& { return header.flags[static_cast<size_t>(flag)]; },
+      [&](uint32_t posted) { return posted >= value; }, plan);
+}
+
+template <class SignalOf, class Reached>
+void HostChannel::waitForPeers(SignalOf signalOf, Reached reached, const Plan& plan) {
+  const auto isMissing = [&](int rank) {
+    return rank != topology_.rank && !reached(signalOf(headerOf(rank)).value());
+  };
+  std::optional<Clock::time_point> since;
+  for (int peer = 0; peer < topology_.size; ++peer) {
+    if (peer == topology_.rank) continue;
+    HostSignal& signal = signalOf(headerOf(peer));
+    for (uint32_t seen = signal.value(); !reached(seen); seen = signal.value()) {
+      signal.awaitChange(seen, kHealthInterval);
+      if (signal.value() != seen) continue;
+
+      board_.throwIfFailed();
+      if (!since) since = Clock::now() - kHealthInterval;
+      std::vector<int> missing;
+      for (int rank = peer; rank < topology_.size; ++rank) {
+        if (isMissing(rank)) missing.push_back(rank);
+      }
+      const std::string reason = whyStuck(missing, plan, Clock::now() - *since);
+      // A peer may have signalled and left in between.
+      if (!reason.empty() && !missing.empty() && std::ranges::all_of(missing, isMissing)) {
+        fail(reason);
+      }
+    }
+  }
+}
+
+void HostChannel::fail(const std::string& message) {
+  board_.fail(message);
+  throw GroupFailure(board_.failure());
+}
+
+}  // namespace fsdp

@@ -1,0 +1,48 @@
+// The host's executor: runs a group's collectives on the calling thread, in shared memory.
+// One thread at a time calls it.
+#pragma once
+
+#include <array>
+
+#include "coalescing/channel.hpp"
+#include "symm_mem/host_signal.hpp"
+
+namespace fsdp {
+
+class HostChannel : public Channel {
+ public:
+  HostChannel(Rendezvous& rendezvous, Pool& pool, const ChannelSettings& settings);
+
+  // Returns when this rank's buffers are its own again. Throws CallRejected or GroupFailure.
+  Outcome run(const Call& call);
+  // See PeerPools::pair.
+  size_t pair(const std::vector<PeerPools::Buffer>& buffers);
+
+ private:
+  // A rank writes its own header and its peers poll it. All that a small call needs is on one line.
+  struct alignas(64) Header {
+    HostSignal arrived;  // the call's number
+    std::array<HostSignal, 2> flags;
+    uint64_t fingerprint;
+    double factor;
+    Offers now;
+    Offers onceMapped;
+    std::array<Location, kMaxBatchBuffers> locations;
+  };
+
+  Header& headerOf(int rank) const;
+  Route agreeOnRoute(const Plan& plan, const Call& call, Offer& offer);
+  void greet(const Plan& plan, const Batch& batch, const Call& call, const Offer& offer);
+  [[noreturn]] void rejectMismatch(const Plan& plan);
+  void enforcePolicy(const Plan& plan, const RouteVote& vote) const;
+  void runBatch(const Plan& plan, const Batch& batch, Route route, const Call& call);
+  void waitFor(Flag flag, uint32_t value, const Plan& plan);
+  template <class SignalOf, class Reached>
+  void waitForPeers(SignalOf signalOf, Reached reached, const Plan& plan);
+  [[noreturn]] void fail(const std::string& message);
+
+  uint32_t call_ = 0;
+  std::vector<std::byte*> buffers_;
+};
+
+}  // namespace fsdp

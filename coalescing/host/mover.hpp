@@ -1,0 +1,21 @@
+// Runs a batch's copy and reduce steps on the calling thread.
+#pragma once
+
+#include <span>
+
+#include "coalescing/call.hpp"
+#include "coalescing/step.hpp"
+
+namespace fsdp {
+
+// Views of what the steps name. The caller owns it all.
+struct HostMover {
+  void run(const Step& step) const;
+
+  std::span<std::byte* const> staging;  // by rank
+  std::span<std::byte* const> buffers;  // by rank, kMaxBatchBuffers each
+  std::span<const Factor> scales;       // by segment
+  Arithmetic reduction;                 // but for the scale
+};
+
+}  // namespace fsdp

@@ -1,0 +1,27 @@
+// The host's reduce kernels. All give the bits that element.hpp defines.
+#pragma once
+
+#include "coalescing/element.hpp"
+
+namespace fsdp {
+
+// `count` contiguous scalars from each source into `to`, which may be one of the sources.
+struct HostRun {
+  std::byte* to;
+  Scalar toType;
+  const std::byte* const* sources;
+  Scalar sourceType;
+  uint64_t count;
+};
+
+// Uses the fastest kernel that this processor has.
+void reduceOnHost(const HostRun& run, const Arithmetic& arithmetic);
+
+// Does the scalars from `first` on.
+void reducePortably(const HostRun& run, const Arithmetic& arithmetic, uint64_t first = 0);
+
+// Does as many leading scalars as it can, and returns their number: none if the processor lacks
+// AVX2 or F16C, or the sum is not in fp32.
+uint64_t reduceWithAvx2(const HostRun& run, const Arithmetic& arithmetic);
+
+}  // namespace fsdp

@@ -1,0 +1,43 @@
+#include "coalescing/offer.hpp"
+
+namespace fsdp {
+namespace {
+
+// A rank holds symmetric data only if that data completes some route.
+Offers summarize(Offers allowed, Offers readSymmetric) {
+  return allowed | ((allowed & readSymmetric) != 0 ? kHoldsSymmetric : 0);
+}
+
+}  // namespace
+
+Offer::Offer(const Plan& plan, const Call& call, const PeerPools& pools, RoutePolicy policy)
+    : locations(plan.buffers.size()) {
+  if (policy == RoutePolicy::Staged) return;
+  using Visibility = PeerPools::Visibility;
+  Offers allowedNow = plan.directRoutes;
+  Offers allowedOnceMapped = plan.directRoutes;
+  Offers read = 0;
+  for (size_t index = 0; index < plan.buffers.size() && allowedOnceMapped != 0; ++index) {
+    const Plan::Buffer& buffer = plan.buffers[index];
+    if ((buffer.readOn & allowedOnceMapped) == 0) continue;
+    const auto [visibility, location] = pools.expose(call.buffers[index], buffer.bytes);
+    locations[index] = location;
+    read |= buffer.readOn;
+    if (visibility == Visibility::Mapped) continue;
+    allowedNow &= ~buffer.readOn;
+    if (visibility != Visibility::NotYetMapped) allowedOnceMapped &= ~buffer.readOn;
+    unmappable |= visibility == Visibility::Unmappable;
+  }
+  now = summarize(allowedNow, read);
+  onceMapped = summarize(allowedOnceMapped, read);
+}
+
+std::string Offer::fallbackReason(const PeerPools& pools) const {
+  if ((now & kHoldsSymmetric) != 0) return "the tensors are not symmetric on every rank";
+  if ((onceMapped & kHoldsSymmetric) != 0) {
+    return "peers have not mapped the tensors' memory yet, which fb.register does";
+  }
+  return unmappable ? pools.whyUnmappable() : std::string();
+}
+
+}  // namespace fsdp

@@ -1,0 +1,115 @@
+#include "coalescing/plan.hpp"
+
+#include "coalescing/all_gather.hpp"
+#include "coalescing/all_reduce.hpp"
+#include "coalescing/description.hpp"
+#include "coalescing/reduce_scatter.hpp"
+
+namespace fsdp {
+namespace {
+
+// The cache is emptied when its plans weigh this many steps, some megabytes.
+constexpr size_t kCacheWeight = 1 << 16;
+constexpr size_t kWeightPerPlan = 64;
+
+constexpr std::array kRoutes{Route::Staged, Route::Direct, Route::ViaOutputs};
+
+Offers directRoutesOf(Collective collective) {
+  if (collective == Collective::Announce) return 0;
+  return offerOf(Route::Direct) |
+         (collective == Collective::AllGather ? offerOf(Route::ViaOutputs) : 0);
+}
+
+bool peersRead(Collective collective, const Segment& segment, uint32_t buffer, int rank,
+               Route route) {
+  if (collective != Collective::AllGather) return buffer != Segment::kShard;
+  return buffer == (peersReadShard(segment, route) ? Segment::kShard : segment.slice(rank).buffer);
+}
+
+Schedule schedule(const Topology& topology, Collective collective,
+                  std::span<const Segment> segments, Route route) {
+  if (collective == Collective::AllReduce) return scheduleAllReduce(topology, segments, route);
+  ScheduleBuilder builder(topology, segments);
+  if (collective == Collective::ReduceScatter) scheduleReduceScatter(builder, route);
+  if (collective == Collective::AllGather) scheduleAllGather(builder, route);
+  return builder.finish();
+}
+
+std::vector<Batch> cutIntoBatches(const std::vector<Segment>& segments) {
+  std::vector<Batch> batches(1);
+  for (const Segment& segment : segments) {
+    const Batch& last = batches.back();
+    if (last.segmentCount == kMaxBatchSegments ||
+        last.bufferCount + segment.bufferCount() > kMaxBatchBuffers) {
+      Batch next;
+      next.firstSegment = last.firstSegment + last.segmentCount;
+      next.firstBuffer = last.firstBuffer + last.bufferCount;
+      batches.push_back(next);
+    }
+    batches.back().segmentCount += 1;
+    batches.back().bufferCount += segment.bufferCount();
+  }
+  return batches;
+}
+
+}  // namespace
+
+Plan::Plan(const Topology& topology, const CallShape& shape)
+    : description(describe(shape)),
+      fingerprint(std::hash<std::string>{}(description)),
+      directRoutes(directRoutesOf(shape.collective)),
+      batches(cutIntoBatches(shape.segments)) {
+  for (const Segment& segment : shape.segments) {
+    for (uint32_t index = 0; index < segment.bufferCount(); ++index) {
+      Buffer& buffer = buffers.emplace_back(Buffer{segment.bufferBytes(index, topology.rank), 0});
+      for (const Route route : kRoutes) {
+        if (buffer.bytes > 0 && peersRead(shape.collective, segment, index, topology.rank, route)) {
+          buffer.readOn |= offerOf(route) & directRoutes;
+        }
+      }
+    }
+  }
+  for (Batch& batch : batches) {
+    const auto segments = std::span(shape.segments).subspan(batch.firstSegment, batch.segmentCount);
+    for (const Route route : kRoutes) {
+      if (route != Route::Staged && (offerOf(route) & directRoutes) == 0) continue;
+      batch.schedules[static_cast<size_t>(route)] =
+          schedule(topology, shape.collective, segments, route);
+    }
+  }
+}
+
+uint64_t Plan::bytesSent(Route route) const {
+  uint64_t bytes = 0;
+  for (const Batch& batch : batches) bytes += batch.on(route).bytesSent;
+  return bytes;
+}
+
+size_t Plan::stepCount() const {
+  size_t count = 0;
+  for (const Batch& batch : batches) {
+    for (const Schedule& schedule : batch.schedules) count += schedule.steps.size();
+  }
+  return count;
+}
+
+size_t PlanCache::ShapeHash::operator()(const CallShape& shape) const {
+  auto hash = static_cast<size_t>(shape.collective);
+  for (const Segment& segment : shape.segments) {
+    hash = hash * 1'000'003 + segment.extent * 31 + segment.longestSlice();
+  }
+  return hash;
+}
+
+std::shared_ptr<const Plan> PlanCache::planFor(const CallShape& shape) {
+  if (const auto known = plans_.find(shape); known != plans_.end()) return known->second;
+  if (weight_ > kCacheWeight) {
+    plans_.clear();
+    weight_ = 0;
+  }
+  auto plan = std::make_shared<const Plan>(topology_, shape);
+  weight_ += kWeightPerPlan + plan->buffers.size() + plan->stepCount();
+  return plans_[shape] = std::move(plan);
+}
+
+}  // namespace fsdp

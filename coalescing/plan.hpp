@@ -1,0 +1,59 @@
+// All that follows from a call's shape: its batches, and their schedules on every route.
+// A plan never changes once made. A PlanCache belongs to one channel and takes one thread at a
+// time.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+#include <unordered_map>
+
+#include "coalescing/schedule.hpp"
+
+namespace fsdp {
+
+struct Batch {
+  size_t firstSegment = 0;
+  size_t segmentCount = 0;
+  size_t firstBuffer = 0;
+  size_t bufferCount = 0;
+  std::array<Schedule, kRouteCount> schedules;
+
+  const Schedule& on(Route route) const { return schedules[static_cast<size_t>(route)]; }
+};
+
+struct Plan {
+  struct Buffer {
+    uint64_t bytes;
+    Offers readOn;  // the routes on which peers read it
+  };
+
+  Plan(const Topology& topology, const CallShape& shape);
+
+  uint64_t bytesSent(Route route) const;
+  size_t stepCount() const;
+
+  std::string description;
+  uint64_t fingerprint;
+  Offers directRoutes = 0;
+  std::vector<Buffer> buffers;
+  std::vector<Batch> batches;  // at least one, so that even an empty call meets its peers
+};
+
+class PlanCache {
+ public:
+  explicit PlanCache(const Topology& topology) : topology_(topology) {}
+
+  std::shared_ptr<const Plan> planFor(const CallShape& shape);
+
+ private:
+  struct ShapeHash {
+    size_t operator()(const CallShape& shape) const;
+  };
+
+  Topology topology_;
+  std::unordered_map<CallShape, std::shared_ptr<const Plan>, ShapeHash> plans_;
+  size_t weight_ = 0;
+};
+
+}  // namespace fsdp
