@@ -1,0 +1,21 @@
+// Windows on the heap, for ranks that are threads. A peer's mapping has the owner's address, so
+// the sanitizers see overruns, and races between ranks. Any instance maps any other's windows.
+#pragma once
+
+#include <atomic>
+
+#include "symm_mem/window.hpp"
+
+namespace fsdp::test {
+
+class HeapProvider : public Provider {
+ public:
+  Window allocate(size_t bytes) override;
+  std::unique_ptr<Mapping> map(const std::string& handle) override;
+
+  // While set, these throw Unavailable with "allocation refused" or "mapping refused".
+  std::atomic<bool> refusesToAllocate{false};
+  std::atomic<bool> refusesToMap{false};
+};
+
+}  // namespace fsdp::test

@@ -1,0 +1,139 @@
+#include "tests/support/scenario.hpp"
+
+#include <array>
+
+#include "coalescing/description.hpp"
+#include "symm_mem/error.hpp"
+#include "tests/support/random.hpp"
+
+namespace fsdp::test {
+namespace {
+
+constexpr std::array kCollectiveNames{"reduce_scatter", "all_gather", "all_reduce", "announce"};
+constexpr std::array kScalarNames{"float32", "bfloat16", "float16", "float64", "uint8",
+                                  "int8",    "int16",    "int32",   "int64",   "bool"};
+
+Segment& addSegment(Scenario& scenario, Scalar fullType, Scalar shardType, bool inPlace) {
+  scenario.inPlace.push_back(inPlace || scenario.shape.collective == Collective::AllReduce);
+  scenario.scales.push_back(1.0);
+  Segment& segment = scenario.shape.segments.emplace_back();
+  segment.fullType = fullType;
+  segment.shardType = shardType;
+  segment.fullName = kScalarNames.at(static_cast<size_t>(fullType));
+  segment.shardName = kScalarNames.at(static_cast<size_t>(shardType));
+  return segment;
+}
+
+Scalar randomFloatType(Random& random) {
+  return random.pick(
+      {Scalar::F32, Scalar::F32, Scalar::BF16, Scalar::BF16, Scalar::F16, Scalar::F64});
+}
+
+Scalar randomIntegerType(Random& random) {
+  return random.pick({Scalar::U8, Scalar::I8, Scalar::I16, Scalar::I32, Scalar::I64});
+}
+
+// The full tensor's type and the shard's, in the combinations that the API allows.
+std::pair<Scalar, Scalar> randomTypes(Random& random, const CallShape& shape) {
+  const bool floats = shape.reduction == Reduction::PremulSum || !random.oneIn(4);
+  if (!floats && shape.reduction != Reduction::Avg && random.oneIn(6)) {
+    return {Scalar::Bool, Scalar::Bool};
+  }
+  const auto draw = floats ? randomFloatType : randomIntegerType;
+  const Scalar full = draw(random);
+  const bool casts = shape.collective != Collective::AllReduce && random.oneIn(2);
+  return {full, casts ? draw(random) : full};
+}
+
+// Empty and tiny counts are as likely to go wrong as large ones.
+uint64_t randomCount(Random& random, uint64_t most) {
+  if (random.oneIn(10)) return 0;
+  return 1 + random.below(random.oneIn(4) ? std::min<uint64_t>(most + 1, 10) : most + 1);
+}
+
+void addRandomTensor(Scenario& scenario, Random& random, uint64_t scalars) {
+  const auto [full, shard] = randomTypes(random, scenario.shape);
+  const bool inPlace = full == shard && random.oneIn(2);
+  const bool shards = scenario.shape.collective != Collective::AllReduce;
+  if (shards && random.oneIn(5)) {
+    std::vector<uint64_t> parts(scenario.ranks);
+    for (uint64_t& part : parts) part = randomCount(random, scalars / scenario.ranks);
+    scenario.addList(full, shard, std::move(parts), inPlace);
+  } else {
+    const uint64_t outer = shards && !inPlace ? random.pick<uint64_t>({1, 1, 1, 2, 7, 40}) : 1;
+    const uint64_t inner = shards ? random.pick<uint64_t>({1, 1, 3, 16, 100}) : 1;
+    const uint64_t rows = randomCount(random, scalars / outer / inner);
+    scenario.add(full, shard, rows * inner, outer, inPlace);
+    // Ranks get whole rows, so more than the last one may be short or empty.
+    const uint64_t rowsEach = (rows + scenario.ranks - 1) / scenario.ranks;
+    if (shards) scenario.shape.segments.back().chunk = rowsEach * inner;
+  }
+  if (scenario.shape.collective == Collective::ReduceScatter && full <= Scalar::F64) {
+    scenario.scales.back() = random.pick({1.0, 1.0, 0.5, -3.0, 0.1, 1.0 / 3});
+  }
+}
+
+}  // namespace
+
+Scenario::Scenario(Collective collective, int ranks, uint64_t seed)
+    : ranks(ranks), seed(seed), factors(ranks, 1.0), memory(ranks) {
+  shape.collective = collective;
+  shape.name = kCollectiveNames.at(static_cast<size_t>(collective));
+}
+
+Scenario& Scenario::add(Scalar fullType, Scalar shardType, uint64_t extent, uint64_t outer,
+                        bool inPlace) {
+  Segment& segment = addSegment(*this, fullType, shardType, inPlace);
+  segment.outer = outer;
+  segment.extent = extent;
+  segment.chunk = shape.collective == Collective::AllReduce ? allReduceChunk(extent, ranks)
+                                                            : (extent + ranks - 1) / ranks;
+  return *this;
+}
+
+Scenario& Scenario::addList(Scalar fullType, Scalar shardType, std::vector<uint64_t> parts,
+                            bool inPlace) {
+  addSegment(*this, fullType, shardType, inPlace).parts = std::move(parts);
+  return *this;
+}
+
+Scenario& Scenario::place(Memory everywhere) {
+  memory.assign(ranks, everywhere);
+  return *this;
+}
+
+std::string Scenario::text() const {
+  return concat("seed ", seed, " on ", ranks, " ranks: ", describe(shape).substr(0, 400));
+}
+
+Scenario randomScenario(uint64_t seed, int ranks, const ScenarioLimits& limits) {
+  Random random(seed * 100 + ranks);
+  const uint64_t kind = random.below(limits.allReduce ? 5 : 4);
+  Scenario scenario(static_cast<Collective>(kind / 2), ranks, seed);
+  if (scenario.shape.collective != Collective::AllGather) {
+    scenario.shape.reduction = static_cast<Reduction>(random.below(5));
+  }
+  if (scenario.shape.reduction == Reduction::PremulSum) {
+    for (int rank = 0; rank < ranks; ++rank) scenario.factors[rank] = 0.3 * rank - 0.7;
+  }
+  scenario.accumulate = scenario.shape.collective == Collective::ReduceScatter && random.oneIn(3);
+  scenario.misaligned = random.oneIn(2);
+  scenario.factorsInMemory = random.oneIn(4);
+
+  const uint64_t tensors = random.oneIn(10) ? 60 + random.below(80) : 1 + random.below(4);
+  for (uint64_t index = 0; index < tensors; ++index) {
+    addRandomTensor(scenario, random, limits.scalars / tensors);
+  }
+
+  const auto anyMemory = [&] {
+    return random.pick({kOrdinary, kSymmetric, kSymmetricShards, kSymmetricFulls});
+  };
+  scenario.place(anyMemory());
+  if (random.oneIn(5)) {
+    const Memory odd = anyMemory();
+    scenario.memory[random.below(ranks)] = odd;
+  }
+  return scenario;
+}
+
+}  // namespace fsdp::test

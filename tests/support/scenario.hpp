@@ -1,0 +1,55 @@
+// A call as all ranks make it, and a seeded generator of them. Plain data: any thread may read it.
+#pragma once
+
+#include <string>
+
+#include "coalescing/call.hpp"
+#include "coalescing/greeting.hpp"
+
+namespace fsdp::test {
+
+// Which of a rank's buffers come from its pool. A shard in place is where its full tensor is.
+struct Memory {
+  bool shards = false;
+  bool fulls = false;
+};
+constexpr Memory kOrdinary{false, false};
+constexpr Memory kSymmetric{true, true};
+constexpr Memory kSymmetricShards{true, false};
+constexpr Memory kSymmetricFulls{false, true};
+
+struct Scenario {
+  // With no tensors yet, in ordinary memory.
+  Scenario(Collective collective, int ranks, uint64_t seed = 0);
+
+  // Adds a tensor of [outer, extent], shared out as torch.chunk does. In place needs one type and
+  // an `outer` of 1; an all-reduce is always in place.
+  Scenario& add(Scalar fullType, Scalar shardType, uint64_t extent, uint64_t outer = 1,
+                bool inPlace = false);
+  Scenario& addList(Scalar fullType, Scalar shardType, std::vector<uint64_t> parts,
+                    bool inPlace = false);
+  // The same on every rank.
+  Scenario& place(Memory everywhere);
+
+  std::string text() const;
+
+  int ranks;
+  uint64_t seed;  // of the values and of the buffers' offsets
+  CallShape shape;
+  std::vector<bool> inPlace;    // by segment
+  std::vector<double> scales;   // by segment
+  std::vector<double> factors;  // by rank
+  std::vector<Memory> memory;   // by rank
+  bool accumulate = false;
+  bool misaligned = false;       // buffers start at any multiple of their scalar's size
+  bool factorsInMemory = false;  // scales and factors are read through an address
+};
+
+struct ScenarioLimits {
+  uint64_t scalars = 20'000;  // about the most that a call's full tensors have together
+  bool allReduce = true;      // which only the host's executor runs
+};
+
+Scenario randomScenario(uint64_t seed, int ranks, const ScenarioLimits& limits = {});
+
+}  // namespace fsdp::test
