@@ -48,10 +48,10 @@ CUstreamBatchMemOpParams translate(const MemoryOp& op) {
     }
   };
   if (op.kind <= Kind::Release32) {
+    // Only a release needs the barrier, but this version of the call has no flag to leave it out.
     fill(native.writeValue,
          wide ? CU_STREAM_MEM_OP_WRITE_VALUE_64 : CU_STREAM_MEM_OP_WRITE_VALUE_32,
-         op.kind == Kind::Release32 ? CU_STREAM_WRITE_VALUE_DEFAULT
-                                    : CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER);
+         CU_STREAM_WRITE_VALUE_DEFAULT);
   } else {
     fill(native.waitValue, wide ? CU_STREAM_MEM_OP_WAIT_VALUE_64 : CU_STREAM_MEM_OP_WAIT_VALUE_32,
          op.kind == Kind::AwaitAtLeast32 ? CU_STREAM_WAIT_VALUE_GEQ : CU_STREAM_WAIT_VALUE_EQ);
