@@ -20,6 +20,11 @@ std::string noteOf(const Watchdog::Watched& call) {
   return concat(call.plan->description, "\nthe registered buffers ", std::hex, call.pairing);
 }
 
+// Never all zero, which is what the board holds for a rank that has not pinned anything.
+Board::Pin pinFor(const Watchdog::Watched& call) {
+  return {call.firstCall, static_cast<uint32_t>(call.fingerprint >> 32) | 1U};
+}
+
 }  // namespace
 
 Watchdog::Watchdog(Device& device, Board& board, const Topology& topology, Hooks hooks)
@@ -122,7 +127,7 @@ std::string Watchdog::diagnose(const Watched& call) {
   const auto now = Clock::now();
   if (!stall_ || stall_->call != call.firstCall) {
     stall_ = Stall{call.firstCall, now, std::nullopt};
-    board_.pin({call.firstCall, static_cast<uint32_t>(call.fingerprint)}, noteOf(call));
+    board_.pin(pinFor(call), noteOf(call));
   }
   std::vector<int> missing;
   std::string reason = findMismatch(call, missing);
@@ -140,9 +145,10 @@ std::string Watchdog::findMismatch(const Watched& call, std::vector<int>& missin
   bool differs = false;
   for (int rank = 0; rank < topology_.size; ++rank) {
     const Board::Pin pin = board_.pinOf(rank);
-    if (pin.call != call.firstCall || board_.whyGone(rank)) missing.push_back(rank);
-    if (pin.call != call.firstCall) continue;
-    const bool same = pin.fingerprint == static_cast<uint32_t>(call.fingerprint);
+    const bool here = pin.call == call.firstCall && pin.fingerprint != 0;
+    if (!here || board_.whyGone(rank)) missing.push_back(rank);
+    if (!here) continue;
+    const bool same = pin.fingerprint == pinFor(call).fingerprint;
     present.push_back({rank, same ? own : board_.noteOf(rank)});
     differs |= !same;
   }
