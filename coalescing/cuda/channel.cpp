@@ -82,8 +82,9 @@ void DeviceChannel::enqueue(const Call& call, StreamHandle stream, Finished fini
     finished({route, plan->bytesSent(route), route == Route::Staged ? reason : std::string()});
   };
 
-  const size_t unfinished =
-      watchdog_->begin({plan, nextCall_, launch.fingerprint, pairing, std::move(report)}, stream);
+  const size_t unfinished = watchdog_->begin(
+      {plan, nextCall_, launch.fingerprint, pairing, launch.byCopyEngine, std::move(report)},
+      stream);
   try {
     for (const Batch& batch : plan->batches) enqueueBatch(launch, batch, stream);
     watchdog_->end(stream);

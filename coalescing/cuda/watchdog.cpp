@@ -172,7 +172,8 @@ void Watchdog::releaseStreams() {
         ++index;
         continue;
       }
-      if (topology_.size > 1 && (attempt == 0 || written->happened())) {
+      // Not for a kernel: it would take the forged header for a peer's, and follow its locations.
+      if (stuck.call.byCopyEngine && (attempt == 0 || written->happened())) {
         const auto batch = static_cast<uint32_t>(attempt++ % stuck.call.plan->batches.size());
         device_.perform(hooks_.openGates(stuck.call.firstCall + batch, stuck.call.fingerprint),
                         rescueStream_.get());

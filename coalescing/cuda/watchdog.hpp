@@ -22,6 +22,7 @@ class Watchdog {
     uint32_t firstCall;
     uint64_t fingerprint;
     uint64_t pairing;  // names the registered buffers that the call relies on; zero if none
+    bool byCopyEngine;
     std::function<void()> finished;
   };
   struct Hooks {
