@@ -48,7 +48,11 @@ Watchdog::~Watchdog() {
 
 size_t Watchdog::begin(Watched call, StreamHandle stream) {
   reap();
-  if (latest_ && stream != latestStream_) latest_->block(stream);
+  try {
+    if (latest_ && stream != latestStream_) latest_->block(stream);
+  } catch (const Unavailable& error) {
+    failWith(error);
+  }
   const std::lock_guard lock(mutex_);
   // Under the lock, so that no call slips in behind a failure that is being handled.
   board_.throwIfFailed();
@@ -85,9 +89,13 @@ std::optional<Watchdog::Watched> Watchdog::reap() {
       pending_.pop_front();
     }
   } catch (const Unavailable& error) {
-    board_.fail(concat("the device of rank ", topology_.rank, " failed: ", error.what()));
+    failWith(error);
   }
   return pending_.empty() ? std::nullopt : std::optional(pending_.front().call);
+}
+
+void Watchdog::failWith(const std::exception& deviceError) {
+  board_.fail(concat("the device of rank ", topology_.rank, " failed: ", deviceError.what()));
 }
 
 void Watchdog::drain() {

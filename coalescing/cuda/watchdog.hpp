@@ -61,6 +61,7 @@ class Watchdog {
 
   void watch();
   std::optional<Watched> reap();
+  void failWith(const std::exception& deviceError);
   std::string diagnose(const Watched& call);
   std::string findMismatch(const Watched& call, std::vector<int>& missing) const;
   void releaseStreams();
