@@ -91,9 +91,20 @@ void DeviceChannel::enqueue(const Call& call, StreamHandle stream, Finished fini
   } catch (const Unavailable& error) {
     board_.fail(
         concat("rank ", topology_.rank, " could not enqueue ", titleOf(*plan), ": ", error.what()));
+    endBrokenCall(stream);
     board_.throwIfFailed();
   }
   if (unfinished >= kRouteWords) drain();
+}
+
+// So that the watchdog can tell when the part that was enqueued has left the streams.
+void DeviceChannel::endBrokenCall(StreamHandle stream) {
+  try {
+    copyEngines_->join(stream);
+    watchdog_->end(stream);
+  } catch (const Unavailable&) {
+    return;  // the context is lost, which the watchdog finds too
+  }
 }
 
 void DeviceChannel::enforcePolicy(const Launch& launch) const {

@@ -54,6 +54,7 @@ class DeviceChannel : public Channel {
   uint64_t chooseForm(Launch& launch) const;
   KernelArguments groupArguments() const;
   void enqueueBatch(const Launch& launch, const Batch& batch, StreamHandle stream);
+  void endBrokenCall(StreamHandle stream);
   int blocksFor(std::span<const Step> steps) const;
 
   Device& device_;

@@ -85,10 +85,6 @@ CopyEngines::CopyEngines(Device& device)
 
 void CopyEngines::enqueue(const Batch& batch, StreamHandle stream) {
   const std::span<const Step> steps = batch.schedule.steps;
-  const auto order = [&](StreamHandle first, StreamHandle then) {
-    junction_->record(first);
-    junction_->block(then);
-  };
   const bool forks = std::ranges::find(steps, Lane::Send, &Step::lane) != steps.end();
 
   greet(batch.arguments, stream);
@@ -110,7 +106,12 @@ void CopyEngines::enqueue(const Batch& batch, StreamHandle stream) {
       synchronize(batch.arguments, step, lane);
     }
   }
-  if (forks) order(sendStream_.get(), stream);
+  if (forks) join(stream);
+}
+
+void CopyEngines::order(StreamHandle first, StreamHandle then) {
+  junction_->record(first);
+  junction_->block(then);
 }
 
 // All our writes come before any wait. A peer at a different call never passes the wait for its

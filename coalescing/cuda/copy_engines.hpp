@@ -32,8 +32,11 @@ class CopyEngines {
 
   // The receiving lane runs on `stream`, and the sending lane beside it on a stream of ours.
   void enqueue(const Batch& batch, StreamHandle stream);
+  // Makes `stream` wait for the sending lane, as an enqueue() that does not throw has done.
+  void join(StreamHandle stream) { order(sendStream_.get(), stream); }
 
  private:
+  void order(StreamHandle first, StreamHandle then);
   void greet(const KernelArguments& arguments, StreamHandle stream);
   void synchronize(const KernelArguments& arguments, const Step& step, StreamHandle stream);
 
