@@ -47,6 +47,7 @@ void checkDriver(CUresult result, const char* call) {
 }
 
 DeviceContext::DeviceContext(int ordinal) {
+  FSDP_CU(cuInit, 0);  // PyTorch may not have touched a GPU yet
   FSDP_CU(cuDeviceGet, &device, ordinal);
   FSDP_CU(cuDevicePrimaryCtxRetain, &context, device);
 }

@@ -12,6 +12,7 @@ namespace fsdp {
 // Each with the CUDA version whose signature we use.
 #define FSDP_DRIVER_FUNCTIONS(X)           \
   X(cuGetErrorString, 6000)                \
+  X(cuInit, 2000)                          \
   X(cuDeviceGet, 2000)                     \
   X(cuDeviceGetAttribute, 2000)            \
   X(cuDevicePrimaryCtxRetain, 7000)        \
