@@ -54,6 +54,7 @@ Route HostChannel::agreeOnRoute(const Plan& plan, const Call& call, Offer& offer
     if (now.route() != Route::Staged) return now.route();
     if (onceMapped.route() == Route::Staged) {
       enforcePolicy(plan, onceMapped);
+      offer.now = offer.onceMapped;  // mapping would not have helped, so it is not the reason
       return Route::Staged;
     }
     // All ranks are here and have seen the same, so this is a collective point like any other.
