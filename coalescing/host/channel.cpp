@@ -76,6 +76,7 @@ void HostChannel::greet(const Plan& plan, const Batch& batch, const Call& call,
   own.factor = call.factor.read();
   own.now = offer.now;
   own.onceMapped = offer.onceMapped;
+  own.unmappable = offer.unmappable;
   if ((offer.now & kHoldsSymmetric) != 0) {
     std::copy_n(&offer.locations[batch.firstBuffer], batch.bufferCount, own.locations.begin());
   }
@@ -103,20 +104,24 @@ void HostChannel::rejectMismatch(const Plan& plan) {
 }
 
 void HostChannel::enforcePolicy(const Plan& plan, const RouteVote& vote) const {
+  if (policy_ == RoutePolicy::Any || policy_ == RoutePolicy::Staged) return;
   const bool movesData = std::ranges::any_of(
       plan.batches, [](const Batch& batch) { return !batch.on(Route::Staged).steps.empty(); });
+  bool unmappable = false;
+  for (int rank = 0; rank < topology_.size; ++rank) unmappable |= headerOf(rank).unmappable;
   const bool required = (policy_ == RoutePolicy::Direct && movesData) ||
-                        (policy_ == RoutePolicy::NoFallback && vote.anySymmetric());
+                        (policy_ == RoutePolicy::NoFallback && (vote.anySymmetric() || unmappable));
   if (!required) return;
   std::vector<int> ordinary;
   for (int rank = 0; rank < topology_.size; ++rank) {
     if (headerOf(rank).onceMapped == 0) ordinary.push_back(rank);
   }
+  const std::string notSymmetric =
+      ordinary.empty() ? "the ranks do not have the same tensors in symmetric memory"
+                       : "the tensors of " + nameRanks(ordinary) + " are not symmetric";
   throw CallRejected(concat(titleOf(plan), " cannot take the direct path, which the option ",
-                            policy_ == RoutePolicy::Direct ? "path" : "strict", " demands: ",
-                            ordinary.empty()
-                                ? "the ranks do not have the same tensors in symmetric memory"
-                                : "the tensors of " + nameRanks(ordinary) + " are not symmetric"));
+                            policy_ == RoutePolicy::Direct ? "path" : "strict",
+                            " demands: ", unmappable ? pools_.whyUnmappable() : notSymmetric));
 }
 
 void HostChannel::runBatch(const Plan& plan, const Batch& batch, Route route, const Call& call) {

@@ -27,6 +27,7 @@ class HostChannel : public Channel {
     double factor;
     Offers now;
     Offers onceMapped;
+    bool unmappable;
     std::array<Location, kMaxBatchBuffers> locations;
   };
 
