@@ -46,21 +46,6 @@ uint64_t cast(Scalar from, Scalar to, uint64_t bits) {
                            : encodeInteger(to, decodeInteger(from, bits));
 }
 
-// Calls visit(owner, index in the owner's shard, full buffer, index there) for every scalar.
-template <class Visit>
-void forEachScalar(const Segment& segment, int ranks, Visit visit) {
-  std::vector<uint64_t> counts(ranks);
-  for (size_t part = 0; part < segment.parts.size(); ++part) {
-    for (uint64_t at = 0; at < segment.parts[part]; ++at) {
-      visit(static_cast<int>(part), at, part, at);
-    }
-  }
-  for (uint64_t at = 0; segment.parts.empty() && at < segment.outer * segment.extent; ++at) {
-    const uint64_t owner = at % segment.extent / segment.chunk;
-    visit(static_cast<int>(owner), counts.at(owner)++, 0, at);
-  }
-}
-
 uint64_t shardCount(const Segment& segment, int rank) {
   if (!segment.parts.empty()) return segment.parts[rank];
   const auto upTo = [&](uint64_t ranks) { return std::min(segment.extent, ranks * segment.chunk); };

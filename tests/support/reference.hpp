@@ -14,6 +14,21 @@ uint64_t encodeFloat(Scalar type, double value);
 // zero, a subnormal, an infinity or a NaN.
 uint64_t randomScalar(Scalar type, uint64_t randomBits);
 
+// Calls visit(owner, index in the owner's shard, full buffer, index there) for every scalar.
+template <class Visit>
+void forEachScalar(const Segment& segment, int ranks, Visit visit) {
+  std::vector<uint64_t> counts(ranks);
+  for (size_t part = 0; part < segment.parts.size(); ++part) {
+    for (uint64_t at = 0; at < segment.parts[part]; ++at) {
+      visit(static_cast<int>(part), at, part, at);
+    }
+  }
+  for (uint64_t at = 0; segment.parts.empty() && at < segment.outer * segment.extent; ++at) {
+    const uint64_t owner = at % segment.extent / segment.chunk;
+    visit(static_cast<int>(owner), counts.at(owner)++, 0, at);
+  }
+}
+
 // One of a rank's buffers, as each scalar's bits.
 struct Contents {
   Scalar type;

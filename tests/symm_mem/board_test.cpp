@@ -1,0 +1,159 @@
+#include "symm_mem/board.hpp"
+
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <thread>
+
+#include "symm_mem/descriptor.hpp"
+#include "symm_mem/record.hpp"
+#include "tests/support/expect.hpp"
+#include "tests/support/heap_provider.hpp"
+#include "tests/support/ranks.hpp"
+
+namespace fsdp::test {
+namespace {
+
+TEST(Board, TheFirstFailureStandsOnEveryRank) {
+  HeapProvider provider;
+  runRanks(3, [&](Rank& self) {
+    Board board(provider, self.rendezvous);
+    EXPECT_FALSE(board.failed());
+    EXPECT_EQ(board.failure(), "");
+    self.barrier();
+    if (self.rank == 1) board.fail("the first");
+    self.barrier();
+    EXPECT_TRUE(board.failed());
+    board.fail("a later one");
+    self.barrier();
+    EXPECT_EQ(messageOf<GroupFailure>([&] { board.throwIfFailed(); }), "the first");
+  });
+}
+
+TEST(Board, FailuresAtOnceLeaveAWholeMessage) {
+  HeapProvider provider;
+  runRanks(4, [&](Rank& self) {
+    Board board(provider, self.rendezvous);
+    const auto fail = [&](int letter) {
+      board.fail(std::string(5000, static_cast<char>(letter)));
+      const std::string message = board.failure();
+      EXPECT_EQ(message, std::string(4095, message[0]));
+    };
+    const std::jthread watchdog(fail, 'A' + self.rank);
+    fail('a' + self.rank);
+  });
+}
+
+TEST(Board, ShowsEachRanksPinAndNote) {
+  HeapProvider provider;
+  runRanks(3, [&](Rank& self) {
+    Board board(provider, self.rendezvous);
+    const auto own = static_cast<uint32_t>(self.rank);
+    board.pin({1, 1}, std::string(100'000, 'x'));
+    EXPECT_EQ(board.noteOf(self.rank), std::string((56 << 10) - 1, 'x'));
+    board.pin({10 + own, ~own}, concat("note ", own));
+    self.barrier();
+    for (int rank = 0; rank < self.size; ++rank) {
+      EXPECT_EQ(board.pinOf(rank).call, 10 + rank);
+      EXPECT_EQ(board.pinOf(rank).fingerprint, ~static_cast<uint32_t>(rank));
+      EXPECT_EQ(board.noteOf(rank), concat("note ", rank));
+    }
+  });
+}
+
+TEST(Board, TellsWhoHasLeft) {
+  HeapProvider provider;
+  runRanks(3, [&](Rank& self) {
+    auto board = std::make_unique<Board>(provider, self.rendezvous);
+    if (self.rank == 1) board.reset();
+    self.barrier();
+    if (self.rank == 1) return;
+    EXPECT_EQ(board->whyGone(1).value_or(""), "rank 1 has destroyed the group or exited");
+    EXPECT_EQ(board->whyGone(2 - self.rank).value_or(""), "");
+    self.barrier();
+  });
+}
+
+// What two ranks need if one is a fork of the other: the store is a socket between them, and the
+// windows are the halves of memory that both have inherited.
+class ForkedRank : public MemoryStore, public Provider {
+ public:
+  static constexpr size_t kWindowBytes = 128 << 10;
+
+  ForkedRank(int rank, int socket, std::byte* memory)
+      : rank_(rank), socket_(socket), memory_(memory) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    const std::string record = joinFields({key, value});
+    checkSystem(send(socket_, record.data(), record.size(), 0), "send");
+  }
+
+  std::optional<std::string> find(const std::string& key) override {
+    std::array<char, 256> record{};
+    if (const ssize_t length = recv(socket_, record.data(), record.size(), MSG_DONTWAIT);
+        length > 0) {
+      const auto fields = splitFields(std::string(record.data(), length));
+      MemoryStore::set(fields[0], fields[1]);
+    }
+    return MemoryStore::find(key);
+  }
+
+  Window allocate(size_t /*bytes*/) override {
+    const std::string handle = std::to_string(rank_);
+    return {map(handle), handle};
+  }
+
+  std::unique_ptr<Mapping> map(const std::string& handle) override {
+    return std::make_unique<Inherited>(memory_ + std::stoi(handle) * kWindowBytes);
+  }
+
+ private:
+  struct Inherited : Mapping {
+    explicit Inherited(std::byte* data) {
+      data_ = data;
+      bytes_ = kWindowBytes;
+    }
+  };
+
+  int rank_;
+  int socket_;
+  std::byte* memory_;
+};
+
+TEST(Board, SeesThatAProcessDiedBeforeItIsReaped) {
+  std::array<int, 2> ends{};
+  checkSystem(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()), "socketpair");
+  const std::array sockets{Descriptor(ends[0]), Descriptor(ends[1])};
+  constexpr size_t kBytes = 2 * ForkedRank::kWindowBytes;
+  const std::shared_ptr<void> memory(
+      mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0),
+      [](void* data) { munmap(data, kBytes); });
+  ASSERT_NE(memory.get(), MAP_FAILED);
+
+  const pid_t child = checkSystem(fork(), "fork");
+  const int rank = child == 0 ? 1 : 0;
+  const auto self =
+      std::make_shared<ForkedRank>(rank, ends.at(rank), static_cast<std::byte*>(memory.get()));
+  Rendezvous rendezvous(self, rank, 2, std::make_shared<Patience>());
+  const Board board(*self, rendezvous);
+  rendezvous.allGather("the board is ready");
+  if (child == 0) {
+    alarm(60);
+    for (;;) pause();
+  }
+
+  EXPECT_EQ(board.whyGone(1).value_or(""), "");
+  kill(child, SIGKILL);
+  const std::string died = concat("rank 1 (process ", child, ") has died");
+  siginfo_t info{};
+  waitid(P_PID, child, &info, WEXITED | WNOWAIT);
+  EXPECT_EQ(board.whyGone(1).value_or(""), died);
+  waitpid(child, nullptr, 0);
+  EXPECT_EQ(board.whyGone(1).value_or(""), died);
+}
+
+}  // namespace
+}  // namespace fsdp::test

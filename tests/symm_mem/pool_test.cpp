@@ -1,0 +1,203 @@
+#include "symm_mem/pool.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "symm_mem/error.hpp"
+#include "tests/support/expect.hpp"
+#include "tests/support/heap_provider.hpp"
+#include "tests/support/random.hpp"
+#include "tests/support/ranks.hpp"
+
+namespace fsdp::test {
+namespace {
+
+constexpr size_t kMiB = size_t{1} << 20;
+
+// A device whose work ends when the test says so.
+struct BusyProvider : HeapProvider {
+  struct NumberedFence : Fence {
+    NumberedFence(const int& finished, int number) : finished(finished), number(number) {}
+    bool passed() override { return finished >= number; }
+    const int& finished;
+    int number;
+  };
+
+  std::unique_ptr<Fence> fence() override {
+    return std::make_unique<NumberedFence>(finished, ++made);
+  }
+
+  int made = 0;
+  int finished = 0;
+};
+
+// Hands out addresses with no memory behind them, each window right after the one before.
+struct AdjacentProvider : HeapProvider {
+  struct Addresses : Mapping {
+    Addresses(uintptr_t start, size_t bytes) {
+      data_ = reinterpret_cast<std::byte*>(start);  // NOLINT(performance-no-int-to-ptr)
+      bytes_ = bytes;
+    }
+  };
+
+  Window allocate(size_t bytes) override {
+    next += bytes;
+    return {std::make_unique<Addresses>(next - bytes, bytes), std::to_string(bytes)};
+  }
+
+  uintptr_t next = uintptr_t{1} << 32;
+};
+
+TEST(Pool, StopsAtItsLimitAndStaysUsable) {
+  HeapProvider provider;
+  Pool pool(provider);
+  const size_t limit = 3 * kMiB + 100;
+  EXPECT_CONTAINS(messageOf<Unavailable>([&] { pool.allocate(limit, limit); }),
+                  "limit of 3145828 bytes (pool_limit)");
+  EXPECT_EQ(pool.usage().reservedBytes, 0);
+
+  pool.allocate(2 * kMiB, limit);
+  std::byte* last = pool.allocate(kMiB, limit);
+  EXPECT_THROW(pool.allocate(1, limit), Unavailable);
+  EXPECT_EQ(pool.usage().reservedBytes, 3 * kMiB);
+  EXPECT_EQ(pool.usage().usedBytes, 3 * kMiB);
+
+  // A group with a lower limit may use what is there, but not add to it.
+  pool.free(last);
+  EXPECT_EQ(pool.allocate(kMiB, 1), last);
+  EXPECT_THROW(pool.allocate(1, 1), Unavailable);
+}
+
+TEST(Pool, IsUnchangedWhenTheProviderFails) {
+  HeapProvider provider;
+  Pool pool(provider);
+  provider.refusesToAllocate = true;
+  EXPECT_EQ(messageOf<Unavailable>([&] { pool.allocate(1, kMiB); }), "allocation refused");
+  EXPECT_EQ(pool.usage().reservedBytes, 0);
+  EXPECT_TRUE(pool.handlesFrom(0).empty());
+  provider.refusesToAllocate = false;
+  EXPECT_TRUE(pool.locate(pool.allocate(1, kMiB), 1));
+}
+
+TEST(Pool, ReusesTheSmallestBlockThatFits) {
+  AdjacentProvider provider;
+  Pool pool(provider);
+  std::vector<std::byte*> blocks;
+  for (const size_t bytes : {4096, 0, 1024, 0}) blocks.push_back(pool.allocate(bytes, kMiB));
+  EXPECT_NE(blocks[1], blocks[2]);
+  pool.free(blocks[0]);
+  pool.free(blocks[2]);
+  EXPECT_EQ(pool.allocate(1000, kMiB), blocks[2]);
+  EXPECT_EQ(pool.allocate(1000, kMiB), blocks[0]);
+}
+
+TEST(Pool, MergesNeighboursFreedInAnyOrder) {
+  std::array order{0, 1, 2, 3};
+  do {
+    AdjacentProvider provider;
+    Pool pool(provider);
+    std::array<std::byte*, 4> blocks{};
+    for (std::byte*& block : blocks) block = pool.allocate(kMiB / 4, kMiB);
+    for (const int index : order) pool.free(blocks.at(index));
+    EXPECT_EQ(pool.allocate(kMiB, kMiB), blocks[0]);
+  } while (std::next_permutation(order.begin(), order.end()));
+}
+
+TEST(Pool, DoesNotMergeWindowsThatHappenToTouch) {
+  AdjacentProvider provider;
+  Pool pool(provider);
+  const std::array blocks{pool.allocate(2 * kMiB, 4 * kMiB), pool.allocate(2 * kMiB, 4 * kMiB)};
+  ASSERT_EQ(blocks[0] + 2 * kMiB, blocks[1]);
+  for (std::byte* block : blocks) pool.free(block);
+  EXPECT_THROW(pool.allocate(3 * kMiB, 4 * kMiB), Unavailable);
+}
+
+TEST(Pool, FillsALargeLimitBeforeItRunsOutOfWindows) {
+  AdjacentProvider provider;
+  Pool pool(provider);
+  const size_t limit = 4096 * kMiB;
+  for (int block = 0; block < 4096; ++block) pool.allocate(kMiB, limit);
+  EXPECT_EQ(pool.usage().reservedBytes, limit);
+  const size_t windows = pool.handlesFrom(0).size();
+  EXPECT_LT(windows, kMaxPoolWindows / 2);
+  EXPECT_EQ(pool.handlesFrom(windows - 2).size(), 2);
+}
+
+TEST(Pool, ReusesABlockOnlyOnceItsFenceHasPassed) {
+  BusyProvider provider;
+  Pool pool(provider);
+  const std::array blocks{pool.allocate(512, 1024), pool.allocate(512, 1024)};
+  pool.free(blocks[0]);
+  EXPECT_EQ(provider.made, 0) << "a free may come during a graph capture";
+  EXPECT_THROW(pool.allocate(512, 1024), Unavailable);
+  pool.free(blocks[1]);
+  EXPECT_THROW(pool.allocate(512, 1024), Unavailable);
+
+  provider.finished = 1;
+  EXPECT_EQ(pool.allocate(512, 1024), blocks[0]);
+  EXPECT_THROW(pool.allocate(512, 1024), Unavailable);
+  provider.finished = 2;
+  EXPECT_EQ(pool.allocate(512, 1024), blocks[1]);
+}
+
+TEST(Pool, LocatesOnlyWhatLiesInOneLiveBlock) {
+  AdjacentProvider provider;
+  Pool pool(provider);
+  std::byte* first = pool.allocate(2 * kMiB, 4 * kMiB);
+  std::byte* second = pool.allocate(1024, 4 * kMiB);
+  std::byte* third = pool.allocate(1024, 4 * kMiB);
+
+  const Pool::Placement placement = pool.locate(third + 24, 1000).value();
+  EXPECT_EQ(uint64_t{placement.location.window}, 1);
+  EXPECT_EQ(uint64_t{placement.location.offset}, 1024 + 24);
+  EXPECT_FALSE(pool.locate(first - 1, 1));
+  EXPECT_FALSE(pool.locate(second + 24, 1001));
+  EXPECT_FALSE(pool.locate(third + 1024, 1));
+  EXPECT_FALSE(pool.locate(third + 8 * kMiB, 1));
+
+  pool.free(third);
+  EXPECT_FALSE(pool.locate(third, 1));
+  ASSERT_EQ(pool.allocate(1024, 4 * kMiB), third);
+  EXPECT_NE(pool.locate(third, 1).value().allocation, placement.allocation);
+}
+
+TEST(Pool, RandomUseFromSeveralThreadsNeverSharesAByte) {
+  HeapProvider provider;
+  Pool pool(provider);
+  const size_t limit = kMiB / 4;
+  std::atomic<int> refusals = 0;
+  runRanks(4, [&](Rank& self) {
+    Random random(self.rank);
+    std::vector<std::pair<std::byte*, std::string>> live;
+    const auto release = [&](size_t index) {
+      const auto& [block, contents] = live[index];
+      EXPECT_EQ(std::memcmp(block, contents.data(), contents.size()), 0);
+      pool.free(block);
+      live.erase(live.begin() + static_cast<ptrdiff_t>(index));
+    };
+    for (int step = 0; step < 2000; ++step) {
+      if (!live.empty() && random.below(5) < 2) {
+        release(random.below(live.size()));
+        continue;
+      }
+      const std::string contents(random.below(6000), static_cast<char>(step * 4 + self.rank));
+      try {
+        std::byte* block = pool.allocate(contents.size(), limit);
+        EXPECT_EQ(reinterpret_cast<uintptr_t>(block) % 512, 0);
+        EXPECT_TRUE(pool.locate(block, contents.size()));
+        contents.copy(reinterpret_cast<char*>(block), contents.size());
+        live.emplace_back(block, contents);
+      } catch (const Unavailable&) {
+        ++refusals;
+      }
+    }
+    while (!live.empty()) release(0);
+  });
+  EXPECT_GT(refusals, 0);
+  EXPECT_EQ(pool.usage().usedBytes, 0);
+  EXPECT_NO_THROW(pool.allocate(limit, limit));
+}
+
+}  // namespace
+}  // namespace fsdp::test
