@@ -1,0 +1,108 @@
+// The virtual memory calls of simulated devices, over files in memory. Any thread may call them.
+#pragma once
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "symm_mem/cuda/memory_driver.hpp"
+#include "tests/coalescing/cuda/simulated_device.hpp"
+
+namespace fsdp::test {
+
+constexpr size_t kGranularity = 64 << 10;
+
+// What a node's devices have mapped. All see the same memory at the same address, since TSan knows
+// memory only by its address.
+class AddressSpace {
+ public:
+  std::byte* map(const Descriptor& memory, size_t bytes) {
+    struct stat status {};
+    checkSystem(fstat(memory.get(), &status), "fstat");
+    if (static_cast<size_t>(status.st_size) != bytes) throw Unavailable("a partial mapping");
+    const std::lock_guard lock(mutex_);
+    Region& region = regions_[status.st_ino];
+    if (region.users++ == 0) {
+      void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
+      checkSystem(address == MAP_FAILED ? -1 : 0, "mmap");
+      region.data = static_cast<std::byte*>(address);
+      poison(address, kGranularity);  // where a window's signals are
+    }
+    return region.data;
+  }
+
+  void unmap(std::byte* data, size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    const auto region =
+        std::ranges::find(regions_, data, [](const auto& entry) { return entry.second.data; });
+    if (--region->second.users > 0) return;
+    munmap(data, bytes);
+    regions_.erase(region);
+  }
+
+  size_t regionCount() const {
+    const std::lock_guard lock(mutex_);
+    return regions_.size();
+  }
+
+ private:
+  struct Region {
+    std::byte* data = nullptr;
+    int users = 0;
+  };
+
+  mutable std::mutex mutex_;
+  std::map<ino_t, Region> regions_;
+};
+
+class SimulatedMemory : public MemoryDriver {
+ public:
+  SimulatedMemory(AddressSpace& space, SimulatedDevice& device) : space_(space), device_(device) {}
+
+  size_t granularity() override { return kGranularity; }
+
+  Descriptor create(size_t bytes) override {
+    if (outOfMemory) throw Unavailable("out of memory");
+    if (bytes % kGranularity != 0) throw Unavailable("a size that is not whole granules");
+    Descriptor file(checkSystem(memfd_create("simulated-device", MFD_CLOEXEC), "memfd_create"));
+    checkSystem(ftruncate(file.get(), static_cast<off_t>(bytes)), "ftruncate");
+    justCreated_ = file.get();
+    return file;
+  }
+
+  std::byte* map(const Descriptor& memory, size_t bytes) override {
+    const bool own = justCreated_.exchange(-1) == memory.get();
+    if (!own && lacksPeerAccess) throw Unavailable("no peer access");
+    return space_.map(memory, bytes);
+  }
+
+  void unmap(std::byte* data, size_t bytes) noexcept override { space_.unmap(data, bytes); }
+  void zero(std::byte* data, size_t bytes) override {
+    checkSystem(madvise(data, bytes, MADV_REMOVE), "madvise");
+  }
+
+  std::unique_ptr<Fence> fence() override {
+    return std::make_unique<StreamsFence>(device_.markAllStreams());
+  }
+
+  std::atomic<bool> outOfMemory{false};
+  std::atomic<bool> lacksPeerAccess{false};
+
+ private:
+  class StreamsFence : public Fence {
+   public:
+    explicit StreamsFence(std::vector<std::shared_ptr<Marker>> markers)
+        : markers_(std::move(markers)) {}
+    bool passed() override { return std::ranges::all_of(markers_, &Marker::passed); }
+
+   private:
+    std::vector<std::shared_ptr<Marker>> markers_;
+  };
+
+  AddressSpace& space_;
+  SimulatedDevice& device_;
+  std::atomic<int> justCreated_{-1};
+};
+
+}  // namespace fsdp::test
