@@ -30,6 +30,8 @@ FSDP_HOST_DEVICE unsigned misalignment(const std::byte* address) {
 // `Count` vectors on their way from memory. Loading and using are apart, so that a thread can have
 // many loads in flight. An unaligned load reads the aligned vectors that cover it: up to sixteen
 // bytes more on either side.
+// Zero one that is loaded only under a condition. Otherwise the assembler keeps its registers live
+// from the start of the kernel, and every inner loop spills.
 template <int Count, bool Aligned>
 class Incoming {
  public:

@@ -71,7 +71,7 @@ template <bool Aligned>
 FSDP_INNER_LOOP void copyVectors(std::byte* to, const std::byte* from, uint64_t count, int lane) {
   constexpr int kInFlight = 8;
   for (uint64_t first = lane; first < count; first += uint64_t{kInFlight} * kWarpThreads) {
-    Incoming<1, Aligned> incoming[kInFlight];
+    Incoming<1, Aligned> incoming[kInFlight] = {};  // see Incoming
     FSDP_UNROLL
     for (uint64_t turn = 0; turn < kInFlight; ++turn) {
       const uint64_t index = first + turn * kWarpThreads;
@@ -133,7 +133,7 @@ class OctetReducer {
   FSDP_HOST_DEVICE static void addSources(const WarpRun& run, const Arithmetic& arithmetic,
                                           const uint64_t (&indices)[kOctets], int first,
                                           float (&sums)[kOctets][kOctet]) {
-    Incoming<kOctetVectors<From>, Aligned> incoming[kSources][kOctets];
+    Incoming<kOctetVectors<From>, Aligned> incoming[kSources][kOctets] = {};  // see Incoming
     FSDP_UNROLL
     for (int next = 0; next < kSources; ++next) {
       if (first + next >= arithmetic.sources) break;
