@@ -70,7 +70,18 @@ __global__ void fsdpUpload(uint64_t* to, const __grid_constant__ Parcel parcel) 
 }
 
 void check(cudaError_t error, const char* what) {
-  if (error != cudaSuccess) throw Unavailable(concat(what, " failed: ", cudaGetErrorString(error)));
+  if (error == cudaSuccess) return;
+  // Clears it. If PyTorch shares our runtime, its next check would raise the error again.
+  cudaGetLastError();
+  throw Unavailable(concat(what, " failed: ", cudaGetErrorString(error)));
+}
+
+// Unlike cudaGetLastError() after <<<>>>, it cannot mistake someone else's error for its own.
+template <class... Parameters>
+cudaError_t launch(void (*kernel)(Parameters...), int blocks, size_t threads, cudaStream_t stream,
+                   const std::type_identity_t<Parameters>&... arguments) {
+  const void* addresses[] = {&arguments...};
+  return cudaLaunchKernel(kernel, blocks, threads, const_cast<void**>(addresses), 0, stream);
 }
 
 }  // namespace
@@ -82,8 +93,7 @@ void loadKernels() {
 }
 
 void launchKernel(const KernelArguments& arguments, int blocks, cudaStream_t stream) {
-  fsdpCollective<<<blocks, kThreads, 0, stream>>>(arguments);
-  check(cudaGetLastError(), "launching a collective");
+  check(launch(fsdpCollective, blocks, kThreads, stream, arguments), "launching a collective");
 }
 
 void launchUpload(std::byte* to, const void* from, size_t bytes, cudaStream_t stream) {
@@ -91,9 +101,9 @@ void launchUpload(std::byte* to, const void* from, size_t bytes, cudaStream_t st
   for (size_t done = 0; done < bytes; done += sizeof parcel) {
     const size_t size = std::min(sizeof parcel, bytes - done);
     memcpy(parcel.words, static_cast<const std::byte*>(from) + done, size);
-    fsdpUpload<<<1, size / sizeof(uint64_t), 0, stream>>>(reinterpret_cast<uint64_t*>(to + done),
-                                                          parcel);
-    check(cudaGetLastError(), "uploading a schedule");
+    auto* words = reinterpret_cast<uint64_t*>(to + done);
+    check(launch(fsdpUpload, 1, size / sizeof(uint64_t), stream, words, parcel),
+          "uploading a schedule");
   }
 }
 
