@@ -2,12 +2,15 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
+
 #include "symm_mem/error.hpp"
 
 namespace fsdp {
 namespace {
 
 constexpr const char* kLibrary = "libucp.so.0";
+constexpr const char* kMemoryHooks = "UCX_MEM_EVENTS";
 
 template <class Function>
 Function* lookUp(void* library, const char* name) {
@@ -20,10 +23,15 @@ void* load(const std::string& directory) {
   // If the program uses UCX itself, the process-wide settings are its own.
   if (void* loaded = dlopen(kLibrary, RTLD_NOW | RTLD_NOLOAD)) return loaded;
 
+  // Loading would patch mmap and its kin in the C library for good, and only this variable comes
+  // early enough to stop it. It is set briefly, so that child processes do not inherit it.
+  const bool userChose = std::getenv(kMemoryHooks) != nullptr;
+  if (!userChose) setenv(kMemoryHooks, "no", 0);
   void* library = dlopen(kLibrary, RTLD_NOW);
   if (library == nullptr && !directory.empty()) {
     library = dlopen(concat(directory, '/', kLibrary).c_str(), RTLD_NOW);
   }
+  if (!userChose) unsetenv(kMemoryHooks);
   if (library == nullptr) throw Unavailable(concat("UCX does not load: ", dlerror()));
 
   // Loading installed signal handlers, which would take over from Python's and the launcher's.
