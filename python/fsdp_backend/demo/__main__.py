@@ -1,0 +1,33 @@
+"""The demo's command line."""
+
+import argparse
+import sys
+from functools import partial
+
+from fsdp_backend import _launch
+from fsdp_backend.demo.comparison import compare_backends
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m fsdp_backend.demo",
+        description="Trains a small transformer with FSDP2, on the stock backend and then on "
+        '"fsdp", and compares the runs. Starts its own ranks, or joins those of torchrun.',
+    )
+    parser.add_argument(
+        "--steps",
+        type=_launch.at_least(2),
+        default=60,
+        help="training steps on each backend (default: %(default)s)",
+    )
+    _launch.add_layout_flags(parser)
+    flags = parser.parse_args()
+
+    layout = _launch.choose_layout(parser, flags)
+    if layout.world_size < 2:
+        parser.error("the demo needs at least 2 ranks: with one, FSDP2 runs no collectives")
+    return _launch.launch(partial(compare_backends, steps=flags.steps), layout)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
