@@ -20,7 +20,8 @@ fsdp_add_test(symm_mem_tests
   symm_mem/peer_pools_test.cpp symm_mem/pool_test.cpp symm_mem/provider_test.cpp
   symm_mem/rendezvous_test.cpp)
 if(FSDP_HAS_UCX)
-  target_compile_definitions(symm_mem_tests PRIVATE "FSDP_UCX_DIRECTORY=\"${UCX_INCLUDE_DIR}/../lib\"")
+  target_compile_definitions(symm_mem_tests PRIVATE
+    "FSDP_UCX_DIRECTORY=\"${UCX_INCLUDE_DIR}/../lib\"")
 endif()
 
 fsdp_add_test(coalescing_tests
@@ -29,5 +30,7 @@ fsdp_add_test(coalescing_tests
 
 fsdp_add_test(checker_tests
   coalescing/checker/explorer.cpp coalescing/checker/program.cpp coalescing/interleavings_test.cpp)
+# It has one thread, so ThreadSanitizer could only slow it down.
+target_compile_options(checker_tests PRIVATE -fno-sanitize=thread)
 
 add_subdirectory(coalescing/cuda)

@@ -31,7 +31,8 @@ RoutedCall oneStepAllReduce(int ranks) {
 RoutedCall assorted(Collective collective, Route route, int ranks) {
   Scenario scenario(collective, ranks);
   if (collective == Collective::AllReduce) {
-    return {scenario.add(Scalar::BF16, Scalar::BF16, 70).add(kFloat, kFloat, 64 * ranks), route};
+    return {scenario.add(Scalar::BF16, Scalar::BF16, 70).add(kFloat, kFloat, uint64_t{64} * ranks),
+            route};
   }
   std::vector<uint64_t> parts(ranks, 3);
   parts[0] = 0;

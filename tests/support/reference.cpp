@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <limits>
 
 #include "coalescing/all_reduce.hpp"
 #include "tests/support/random.hpp"
@@ -201,7 +202,8 @@ uint64_t randomScalar(Scalar type, uint64_t randomBits) {
   const uint64_t bits = scramble(randomBits);
   if (type == Scalar::Bool) return choice % 2 == 0 ? 0 : truncate(type, bits);
   if (!holdsFloats(type) || choice < 8) return truncate(type, bits);
-  constexpr std::array<double, 8> kSpecial{0.0, -0.0, INFINITY, -INFINITY, NAN, 6e4, 6e-8, 1e-39};
+  constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+  constexpr std::array<double, 8> kSpecial{0.0, -0.0, HUGE_VAL, -HUGE_VAL, kNan, 6e4, 6e-8, 1e-39};
   if (choice < 16) return encodeFloat(type, kSpecial[choice - 8]);
   const auto scale = static_cast<double>(1U << choice % 8);
   return encodeFloat(type, static_cast<double>(static_cast<int64_t>(bits)) * 0x1p-65 * scale);

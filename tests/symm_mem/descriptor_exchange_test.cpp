@@ -40,7 +40,13 @@ TEST(DescriptorExchange, ReachesAnotherProcess) {
   // Once the server has answered, its thread has started, and holds no lock that a child needs.
   ASSERT_EQ(valueIn(claimDescriptor(offer.ticket())), 42);
   const pid_t child = checkSystem(fork(), "fork");
-  if (child == 0) _exit([&]() noexcept { return valueIn(claimDescriptor(offer.ticket())); }());
+  if (child == 0) {
+    try {
+      _exit(valueIn(claimDescriptor(offer.ticket())));
+    } catch (const Unavailable&) {
+      _exit(1);
+    }
+  }
   int status = 0;
   waitpid(child, &status, 0);
   EXPECT_TRUE(testing::ExitedWithCode(42)(status));

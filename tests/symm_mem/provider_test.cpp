@@ -1,9 +1,12 @@
 // What every provider of host windows must do, and what loading UCX must not.
+#include <dlfcn.h>
+
 #include <array>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <iostream>
 
 #include "symm_mem/host_provider.hpp"
 #include "symm_mem/memfd_provider.hpp"
@@ -145,30 +148,48 @@ TEST(SymmetricWindow, FailsOnAllRanksIfOnOne) {
   });
 }
 
+// The first instructions of the functions that UCX's memory hooks overwrite.
+std::string codeOfMemoryFunctions() {
+  void* libc = dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD);
+  std::string code;
+  for (const char* name : {"mmap", "munmap", "madvise", "brk"}) {
+    code.append(static_cast<const char*>(dlsym(libc, name)), 16);
+  }
+  dlclose(libc);
+  return code;
+}
+
 // Returns the number of faults, having printed them.
 int chooseProviderUnderOwnHandlers() {
   constexpr std::array kSignals{SIGHUP, SIGILL, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGINT, SIGTERM};
   struct sigaction own {};
   own.sa_handler = [](int signal) { _exit(100 + signal); };
   for (const int signal : kSignals) sigaction(signal, &own, nullptr);
+  const std::string code = codeOfMemoryFunctions();
+  const bool hadVariable = std::getenv("UCX_MEM_EVENTS") != nullptr;
 
   setUcxDirectory(kUcxDirectory);
   const HostProvider& host = hostProvider();
   const Window window = host.provider.allocate(4096);
   int faults = 0;
+  const auto expectSame = [&](bool same, const std::string& what) {
+    if (same) return;
+    std::cerr << what << " has changed\n";
+    ++faults;
+  };
+  expectSame(codeOfMemoryFunctions() == code, "the C library's code");
+  expectSame((std::getenv("UCX_MEM_EVENTS") != nullptr) == hadVariable, "the environment");
   for (const int signal : kSignals) {
     struct sigaction now {};
     sigaction(signal, nullptr, &now);
-    if (now.sa_handler == own.sa_handler) continue;
-    std::cerr << "the handler of signal " << signal << " has changed\n";
-    ++faults;
+    expectSame(now.sa_handler == own.sa_handler, concat("the handler of signal ", signal));
   }
   std::cerr << "chose " << host.name << '\n';
   return faults;
 }
 
-// In a new process, since only the first load of UCX installs handlers.
-TEST(HostProviderDeathTest, PrefersUcxAndLeavesSignalHandlersAsTheyWere) {
+// In a new process, since only the first load of UCX installs handlers and hooks.
+TEST(HostProviderDeathTest, PrefersUcxAndLeavesSignalHandlersAndTheCLibraryAlone) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   EXPECT_EXIT(_exit(chooseProviderUnderOwnHandlers()), testing::ExitedWithCode(0),
               std::string("chose ") + kProviders.back());

@@ -103,7 +103,8 @@ class Translator {
       };
       forEachScalar(segment, ranks_, [&](int owner, uint64_t index, size_t part, uint64_t at) {
         const auto input = [&](int rank) {
-          return scramble(scramble(call_ * 1000 + tensor) + (index * 256 + owner) * 256 + rank);
+          return scramble(scramble(call_ * uint64_t{1000} + tensor) + (index * 256 + owner) * 256 +
+                          rank);
         };
         uint64_t sum = input(0);
         for (int rank = 1; rank < ranks_; ++rank) sum = addToken(sum, input(rank));

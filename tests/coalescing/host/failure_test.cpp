@@ -112,7 +112,6 @@ TEST(Failure, ARankThatLeftIsNamedButItsLastCallStands) {
   runRanks(3, [](Rank& self) {
     Member member(self);
     member.expectRuns(usualCall(30'000), Route::Staged);
-    self.barrier();
     if (self.rank == 1) return;
     EXPECT_CONTAINS(member.whyRefused<GroupFailure>(usualCall()),
                     "rank 1 has destroyed the group or exited, while rank ");

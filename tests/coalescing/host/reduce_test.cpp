@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cmath>
+#include <limits>
 
 #include "symm_mem/error.hpp"
 #include "tests/support/random.hpp"
@@ -111,7 +112,8 @@ TEST_F(Avx2, ReducesAsThePortableKernelDoes) {
 }
 
 TEST_F(Avx2, CombinesEveryPairOfSpecialValuesAlike) {
-  constexpr std::array<double, 9> kValues{0.0, -0.0, 1, -1, INFINITY, -INFINITY, NAN, 6e4, 1e-39};
+  constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+  constexpr std::array<double, 9> kValues{0.0, -0.0, 1, -1, HUGE_VAL, -HUGE_VAL, kNan, 6e4, 1e-39};
   for (int variant = 0; variant < 3 * 5; ++variant) {
     const Scalar type = kSmallFloats.at(variant % 3);
     Job job{type, type, {{}, {}}, Scalars(256)};
