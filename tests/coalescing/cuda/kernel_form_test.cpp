@@ -9,7 +9,8 @@ class KernelForm : public EveryGroup {
  protected:
   // `route` is that of the first layout. A later one may differ, by its casts or by being in place.
   static void runLayouts(Collective collective, Memory memory, Route route) {
-    std::vector scenarios{plainCall(collective, size(), 30)};
+    std::vector scenarios{Scenario(collective, size()).add(Scalar::F32, Scalar::F32, 1000)};
+    if (route == Route::Staged) scenarios.push_back(plainCall(collective, size(), 30));
     for (const auto& more :
          {contiguousLayouts(collective, size()), stridedLayouts(collective, size())}) {
       scenarios.insert(scenarios.end(), more.begin(), more.end());

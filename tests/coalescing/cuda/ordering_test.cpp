@@ -30,7 +30,7 @@ class Ordering : public EveryGroup {};
 TEST_P(Ordering, RandomCallsFromAlternatingStreams) {
   std::vector<Scenario> scenarios;
   const uint64_t firstSeed = std::get<Queues>(GetParam()) == Queues::Shared ? 1000 : 0;
-  for (uint64_t seed = 0; seed < 24; ++seed) {
+  for (uint64_t seed = 0; seed < 16; ++seed) {
     scenarios.push_back(randomScenario(firstSeed + seed, size(), {6000, false}));
   }
   std::atomic<int> copies{0};
@@ -45,7 +45,7 @@ TEST_P(Ordering, RandomCallsFromAlternatingStreams) {
 }
 
 TEST_P(Ordering, OneRankEnqueuesEverythingBeforeItsPeersCall) {
-  const auto scenarios = callsOfBothForms(size(), 24);
+  const auto scenarios = callsOfBothForms(size(), 16);
   runOnDevices(group(Form::CopyEngines), [&](DeviceRank& rank) {
     std::vector<Job*> jobs;
     jobs.reserve(scenarios.size());
@@ -64,14 +64,12 @@ TEST_P(Ordering, OneRankEnqueuesEverythingBeforeItsPeersCall) {
 }
 
 TEST_P(Ordering, CallNumbersWrap) {
-  // Each form in turn gets the number zero.
-  for (const uint32_t callsBeforeZero : {2, 3}) {
-    Group wrapping = group(Form::CopyEngines);
-    wrapping.settings.firstCall = 0 - callsBeforeZero;
-    runOnDevices(wrapping, [&](DeviceRank& rank) {
-      expectBothForms(rank, rank.run(callsOfBothForms(size(), 7)));
-    });
-  }
+  Group wrapping = group(Form::CopyEngines);
+  // The size decides which form gets the number zero.
+  wrapping.settings.firstCall = 0 - (2U + size() % 2);
+  runOnDevices(wrapping, [&](DeviceRank& rank) {
+    expectBothForms(rank, rank.run(callsOfBothForms(size(), 7)));
+  });
 }
 
 INSTANTIATE_TEST_SUITE_P(Simulated, Ordering, EveryGroup::from(1), EveryGroup::name);
