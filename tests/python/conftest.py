@@ -1,0 +1,37 @@
+"""The --device option, the marks that depend on it, and the fixtures that own rank processes."""
+
+import pytest
+from harness.processes import Launcher
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", choices=("cpu", "cuda"), default="cpu", help="where the ranks keep tensors"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda_only: runs only with --device cuda")
+    config.addinivalue_line("markers", "host_only(reason): runs only with --device cpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    on_cuda = config.getoption("--device") == "cuda"
+    for item in items:
+        if not on_cuda and item.get_closest_marker("cuda_only"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU and --device cuda"))
+        if on_cuda and (mark := item.get_closest_marker("host_only")):
+            item.add_marker(pytest.mark.skip(reason=mark.args[0]))
+    # The shared ranks are replaced when the world size changes, so visit each size once.
+    items.sort(key=_world_size)
+
+
+def _world_size(item):
+    return item.callspec.params.get("world_size", 0) if hasattr(item, "callspec") else 0
+
+
+@pytest.fixture(scope="session")
+def launcher(request):
+    launcher = Launcher(request.config.getoption("--device"))
+    yield launcher
+    launcher.close()

@@ -1,0 +1,52 @@
+"""The decorators with which tests say where they run."""
+
+import functools
+import inspect
+
+import pytest
+
+WORLD_SIZES = (1, 2, 3, 4, 8)
+OUR_PATHS = ("staged", "direct")
+ALL_PATHS = (*OUR_PATHS, "stock")
+# The least that is allowed, so that small tensors already take many rounds.
+SMALL_STAGING = 64 * 1024
+
+
+def each(name, values):
+    """`pytest.mark.parametrize` for one argument, with ids that show the values."""
+    return pytest.mark.parametrize(name, list(values), ids=_label)
+
+
+def _label(value):
+    return getattr(value, "__name__", str(value)).replace("torch.", "").replace(" ", "")
+
+
+def on_ranks(*sizes, paths=None, options=None, fresh=False, seconds=90, **setup):
+    """Runs the test's body on every rank, once for each world size and each of `paths`.
+
+    `options` are those of the group that the body gets. A test that is `fresh`, or that gives any
+    field of `processes.Setup`, has processes of its own; all others share theirs.
+    """
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(launcher, world_size, path="staged", **arguments):
+            __tracebackhide__ = True
+            job = {"path": path, "options": options, "arguments": arguments, "seconds": seconds}
+            if fresh or setup:
+                with launcher.fresh(world_size, **setup) as ranks:
+                    ranks.run(body, **job)
+                    ranks.leave()
+            else:
+                launcher.shared(world_size).run(body, **job)
+
+        names = ["launcher", "world_size", *list(inspect.signature(body).parameters)[1:]]
+        if paths:
+            names.append("path")
+            test = each("path", paths)(test)
+        test.__signature__ = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        )
+        return pytest.mark.parametrize("world_size", sizes, ids=lambda size: f"W{size}")(test)
+
+    return decorate

@@ -1,0 +1,185 @@
+"""pytest's side of the rank processes: start them, hand out jobs, bound the waits, clean up."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+# Imported once by the fork server, so that a new rank costs a fork and not seconds.
+PRELOADED = [
+    "pytest",
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "fsdp_backend",
+]
+ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "OMP_NUM_THREADS": "1",
+    # The usual check for a GPU starts the driver, which a forked child then cannot use.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+# How long the other ranks get to finish after one has failed, since they may be waiting for it.
+GRACE_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Setup:
+    backend: str | None = "fsdp"  # None leaves `init_process_group` to the test
+    env: dict = field(default_factory=dict)
+    cold: bool = False  # a new interpreter, for what happens at import or at exit
+
+
+@dataclass
+class Outcome:
+    state: str  # "returned", "raised", "exited" or "hung"
+    detail: object = None  # the value, the traceback or the exit code
+    log: str = ""
+
+    @property
+    def exited_cleanly(self):
+        return (self.state, self.detail) == ("exited", 0)
+
+
+def describe(outcomes):
+    return "\n".join(
+        f"---- rank {index} {outcome.state} ----\n"
+        f"{'' if outcome.detail is None else outcome.detail}\n{outcome.log}".rstrip()
+        for index, outcome in enumerate(outcomes)
+    )
+
+
+def _serve(*arguments):
+    # Imported here to keep torch's threads and CUDA out of pytest's own process.
+    from harness.worker import serve
+
+    serve(*arguments)
+
+
+class Ranks:
+    """One process per rank, each running the jobs that it is sent."""
+
+    def __init__(self, size, device_type, setup):
+        self.size = size
+        self.usable = True
+        self._folder = tempfile.TemporaryDirectory(prefix="fsdp-ranks-")
+        self._processes, self._pipes, self._logs = [], [], []
+        folder = Path(self._folder.name)
+        context = multiprocessing.get_context("spawn" if setup.cold else "forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        # The fork server outlives this test, so it must not inherit the test's variables.
+        with mock.patch.dict(os.environ, ENVIRONMENT | (setup.env if setup.cold else {})):
+            for index in range(size):
+                log = folder / f"rank{index}.log"
+                log.touch()
+                ours, theirs = context.Pipe()
+                process = context.Process(
+                    target=_serve, args=(theirs, log, index, size, device_type, setup)
+                )
+                process.start()
+                theirs.close()
+                self._processes.append(process)
+                self._pipes.append(ours)
+                self._logs.append(log.open(errors="replace"))
+
+    def run(self, body, **job):
+        """Returns each rank's result, or fails the test with what happened on each."""
+        __tracebackhide__ = True
+        outcomes = self.attempt(body, grace=GRACE_SECONDS, **job)
+        if not self.usable:
+            pytest.fail(describe(outcomes), pytrace=False)
+        return [outcome.detail for outcome in outcomes]
+
+    def attempt(self, body, *, path="staged", options=None, arguments=None, seconds=90, grace=None):
+        """Returns each rank's `Outcome`, for jobs in which ranks are meant to fail or exit."""
+        self.usable = False
+        for pipe in self._pipes:
+            with contextlib.suppress(OSError):  # a rank that is gone is reported below
+                pipe.send((body.__module__, body.__name__, path, options or {}, arguments or {}))
+        outcomes = [Outcome("hung") for _ in self._pipes]
+        pending = {pipe: index for index, pipe in enumerate(self._pipes)}
+        deadline = time.monotonic() + seconds
+        while pending and (left := deadline - time.monotonic()) > 0:
+            for pipe in multiprocessing.connection.wait(list(pending), left):
+                index = pending.pop(pipe)
+                outcomes[index] = self._receive(index)
+                if grace is not None and outcomes[index].state != "returned":
+                    deadline = min(deadline, time.monotonic() + grace)
+        self._dump_stacks(pending.values())
+        for outcome, log in zip(outcomes, self._logs, strict=True):
+            outcome.log = log.read()
+        self.usable = all(outcome.state == "returned" for outcome in outcomes)
+        return outcomes
+
+    def leave(self):
+        """Fails unless every rank destroys its groups and exits cleanly."""
+        __tracebackhide__ = True
+        outcomes = self.attempt(_leave, seconds=60)
+        if not all(outcome.exited_cleanly for outcome in outcomes):
+            pytest.fail(f"the ranks did not exit cleanly:\n{describe(outcomes)}", pytrace=False)
+
+    def close(self):
+        for process in self._processes:
+            if process.is_alive():
+                process.kill()
+        for process in self._processes:
+            process.join(30)
+        for handle in (*self._pipes, *self._logs):
+            handle.close()
+        self._folder.cleanup()
+
+    def _receive(self, index):
+        try:
+            return Outcome(*self._pipes[index].recv())
+        except (EOFError, OSError):
+            process = self._processes[index]
+            process.join(30)
+            return Outcome("hung") if process.is_alive() else Outcome("exited", process.exitcode)
+
+    def _dump_stacks(self, indices):
+        stuck = [self._processes[index] for index in indices if self._processes[index].is_alive()]
+        for process in stuck:
+            os.kill(process.pid, signal.SIGUSR1)
+        if stuck:
+            time.sleep(0.5)
+
+
+def _leave(rank):
+    rank.process.destroy()
+    raise SystemExit(0)
+
+
+class Launcher:
+    """Owns every rank process of a test run."""
+
+    def __init__(self, device_type):
+        self.device_type = device_type
+        self._shared = None
+
+    def shared(self, size):
+        """Long-lived ranks. They are replaced after a failure, so that it cannot spread."""
+        if self._shared and not (self._shared.usable and self._shared.size == size):
+            self.close()
+        if not self._shared:
+            self._shared = Ranks(size, self.device_type, Setup())
+        return self._shared
+
+    def fresh(self, size, **setup):
+        """A context manager for ranks that serve one test."""
+        return contextlib.closing(Ranks(size, self.device_type, Setup(**setup)))
+
+    def close(self):
+        if self._shared:
+            self._shared.close()
+            self._shared = None

@@ -1,0 +1,133 @@
+"""What a test body knows: its place in a group, and the path that its calls should take."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import fsdp_backend as fb
+import torch
+import torch.distributed as dist
+
+from harness import data
+
+
+@dataclass
+class Activity:
+    """The change in `fb.report()` over a block, filled in when the block ends."""
+
+    calls: Counter = field(default_factory=Counter)  # by (op, path)
+    bytes: Counter = field(default_factory=Counter)  # by op
+    fallbacks: Counter = field(default_factory=Counter)  # by (op, reason)
+    copied_bytes: int = 0
+
+    def add(self, report, sign):
+        for op, paths in report["paths"].items():
+            for path, counts in paths.items():
+                self.calls[op, path] += sign * counts["calls"]
+                self.bytes[op] += sign * counts["bytes"]
+        for fallback in report["fallbacks"]:
+            self.fallbacks[fallback["op"], fallback["reason"]] += sign * fallback["count"]
+        self.copied_bytes += sign * report["memory"]["copied_bytes"]
+
+
+@dataclass(frozen=True)
+class Rank:
+    process: object  # a `worker.Process`
+    members: tuple  # the group's ranks in the default group
+    device: torch.device
+    group: dist.ProcessGroup | None = None
+    path: str = "staged"
+
+    @property
+    def index(self):
+        return self.members.index(self.process.index)
+
+    @property
+    def size(self):
+        return len(self.members)
+
+    @property
+    def on_cuda(self):
+        return self.device.type == "cuda"
+
+    @property
+    def process_group(self):
+        return self.group or dist.group.WORLD
+
+    @property
+    def stock_group(self):
+        """The same ranks under the stock backend. Collective at its first use."""
+        return self.process.cached_group("nccl" if self.on_cuda else "gloo")
+
+    def via(self, path, **options):
+        """This rank on another path. Only "stock" is forced: the tensors decide the others."""
+        if path == "stock":
+            options["path"] = "stock"
+        group = self.process.cached_group("fsdp", **options) if options else self.group
+        return replace(self, group=group, path=path)
+
+    def on_host(self):
+        return replace(self, device=torch.device("cpu"))
+
+    def within(self, group, members=None):
+        members = members or dist.get_process_group_ranks(group)
+        return replace(self, group=group, members=tuple(members))
+
+    def in_new_group(self, **options):
+        return self.within(self.process.temporary_group(**options))
+
+    def path_of(self, op):
+        ours = op in ("reduce_scatter", "all_gather") or (op == "all_reduce" and not self.on_cuda)
+        return self.path if ours else "stock"
+
+    def everyones(self, shape, dtype=torch.float32, seed=0, summed_by="reduce_scatter"):
+        """Each member's own random tensor, on the CPU."""
+        # The stock backend may sum in any order, so it gets values for which all orders agree.
+        exact = self.path_of(summed_by) == "stock"
+        return [data.values(shape, dtype, (seed, member), exact) for member in self.members]
+
+    def own(self, shape, dtype=torch.float32, seed=0):
+        """A random tensor that no other rank has."""
+        return data.values(shape, dtype, (seed, self.process.index))
+
+    def common(self, shape, dtype=torch.float32, seed=0):
+        """A random tensor that is the same on all members, and differs between groups."""
+        return data.values(shape, dtype, (seed, self.members))
+
+    def empty(self, shape, dtype=torch.float32):
+        """Memory that leads to this rank's path."""
+        if self.path == "direct":
+            return fb.empty(shape, dtype=dtype, device=self.device, group=self.group)
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def place(self, tensor):
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+    def memory(self):
+        return fb.report(self.group)["memory"]
+
+    @contextlib.contextmanager
+    def record(self):
+        activity = Activity()
+        activity.add(fb.report(self.group), -1)
+        yield activity
+        activity.add(fb.report(self.group), +1)
+        activity.calls, activity.fallbacks = +activity.calls, +activity.fallbacks
+
+    @contextlib.contextmanager
+    def expect(self, *, path=None, **calls):
+        """Asserts that the block makes exactly these calls, each on the right path.
+
+        `path` replaces this rank's. "either" allows both of ours, for calls in which peers read
+        nothing, or read a temporary copy. Make symmetric tensors before the block.
+        """
+        if self.on_cuda and (path or self.path) in ("direct", "either"):
+            fb.register(group=self.group)  # on CUDA no call maps new pool memory by itself
+        rank = replace(self, path=path) if path and self.path != "stock" else self
+        expected = {(op, rank.path_of(op)): count for op, count in calls.items()}
+        with self.record() as activity:
+            yield activity
+        seen = Counter()
+        for (op, taken), count in activity.calls.items():
+            seen[op, "either" if path == "either" and taken != "stock" else taken] += count
+        assert seen == Counter(expected), f"expected calls {expected}, reported {dict(seen)}"

@@ -1,0 +1,51 @@
+"""The exact oracle: the documented arithmetic as a plain PyTorch loop on the CPU."""
+
+import torch
+
+
+def shard(tensor, size, index, dim=0):
+    """Rank `index`'s `torch.chunk`, as a view. It is empty for ranks past the last chunk."""
+    tensor = torch.atleast_1d(tensor)
+    chunks = tensor.chunk(size, dim)
+    return chunks[index] if index < len(chunks) else tensor.narrow(dim, 0, 0)
+
+
+def _sum_type(source, target):
+    if not source.is_floating_point:
+        return torch.int64
+    return torch.float64 if torch.float64 in (source, target) else torch.float32
+
+
+def _number(value, dtype):
+    if isinstance(value, torch.Tensor):
+        return value.cpu().reshape(()).to(dtype)
+    return torch.tensor(value, dtype=dtype)
+
+
+def reduce(terms, dtype=None, op="SUM", scale=1.0, factors=None, old=None):
+    """round(scale * (x0 + x1 + ...) [+ old]), where `terms` holds one tensor per rank."""
+    dtype = dtype or terms[0].dtype
+    if dtype.is_complex:
+        parts = [torch.view_as_real(term) for term in terms]
+        old = None if old is None else torch.view_as_real(old)
+        total = reduce(parts, dtype.to_real(), op, scale, factors, old)
+        return torch.view_as_complex(total.contiguous())
+
+    wide = _sum_type(terms[0].dtype, dtype)
+    terms = [term.to(wide) for term in terms]
+    if op == "PREMUL_SUM":
+        terms = [term * _number(f, wide) for term, f in zip(terms, factors, strict=True)]
+    combine = {"MIN": torch.minimum, "MAX": torch.maximum}.get(op, torch.add)
+    total = terms[0]
+    for term in terms[1:]:
+        total = combine(total, term)
+    if op == "AVG":
+        rounding = None if wide.is_floating_point else "trunc"
+        total = torch.div(total, torch.full_like(total, len(terms)), rounding_mode=rounding)
+    if wide.is_floating_point:
+        total = total * _number(scale, wide)
+    if old is not None:
+        total = total + old.to(wide)
+    if wide == torch.float64 and dtype != torch.float64:
+        total = total.float()
+    return total.to(dtype)

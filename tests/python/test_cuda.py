@@ -1,0 +1,157 @@
+"""What only CUDA has: streams, copy engines and torch's caching allocator."""
+
+import fsdp_backend as fb
+import pytest
+import torch
+import torch.distributed as dist
+from harness import OUR_PATHS, each, on_ranks, surface
+from harness.calls import (
+    SHARDED,
+    AllGather,
+    Entry,
+    ReduceScatter,
+    ahead_of_peers,
+    check_group_works,
+)
+from harness.data import assert_same
+
+pytestmark = pytest.mark.cuda_only
+
+MIB = 2**20
+SMALL, LARGE = 4096, 24 * MIB  # elements: one kernel, and in fp32 copy engines
+
+
+def stall():
+    """Delays the current stream, so that a missing dependency on it gives a wrong value."""
+    torch.cuda._sleep(200_000_000)
+
+
+@on_ranks(2, paths=OUR_PATHS)
+@each("collective", SHARDED)
+@each("count", [SMALL, LARGE])
+@each("async_op", [False, True])
+def test_the_host_waits_neither_for_the_device_nor_for_peers(rank, collective, count, async_op):
+    call = collective(rank, Entry((count,)))
+    call.check(async_op=async_op)  # a first use may wait
+    call.outputs[0].zero_()
+    finished = torch.cuda.Event()
+    with rank.expect(**{call.name: 3}), ahead_of_peers(rank) as is_first:
+        for _ in range(3):
+            call.complete(async_op)
+        finished.record()
+        # The peer has not called yet, so the stream must be held although the host is not.
+        assert not (is_first and finished.query())
+    call.verify()
+
+
+@on_ranks(2, paths=OUR_PATHS)
+@each("async_op", [False, True])
+def test_a_call_follows_the_current_stream_and_the_stream_follows_it(rank, async_op):
+    scale = torch.tensor([0.3], device=rank.device)
+    call = ReduceScatter(rank, Entry((SMALL,), scale=scale))
+    saved = call.inputs[0].clone()
+    for tensor in (call.inputs[0], scale):
+        tensor.zero_()
+    torch.cuda.synchronize()
+    with rank.expect(reduce_scatter=1), torch.cuda.stream(torch.cuda.Stream()):
+        stall()
+        call.inputs[0].copy_(saved)
+        scale.fill_(0.3)
+        call.complete(async_op)
+        assert_same(call.outputs[0], call.expected[0])
+
+
+@on_ranks(2, 3, paths=OUR_PATHS)
+@each("count", [SMALL, LARGE // 4])
+def test_two_streams_on_one_group(rank, count):
+    # As in FSDP2. Each rank delays another stream, yet all must run the calls in issue order.
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    calls = [SHARDED[turn % 2](rank, Entry((count,)), seed=turn) for turn in range(6)]
+    flag = rank.empty((4,)).fill_(rank.index)
+    torch.cuda.synchronize()
+    with rank.expect(reduce_scatter=3, all_gather=3, broadcast=6):
+        for turn, call in enumerate(calls):
+            with torch.cuda.stream(streams[turn % 2]):
+                if turn == rank.index:
+                    stall()
+                call.issue()
+                dist.broadcast(flag, 1)
+        torch.cuda.synchronize()
+    for call in calls:
+        call.verify()
+    assert (flag == 1).all()
+
+
+@on_ranks(2)
+def test_a_barrier_waits_for_the_groups_work_on_the_device(rank):
+    call = ReduceScatter(rank, Entry((SMALL,)))
+    call.check()
+    with rank.expect(reduce_scatter=1, barrier=1):
+        stall()
+        work = call.issue(async_op=True)
+        dist.barrier()
+        assert work.is_completed()
+
+
+@on_ranks(2, paths=["direct"], fresh=True)
+def test_a_freed_block_is_not_reused_while_a_stream_still_writes_it(rank):
+    rank.empty((MIB,)).fill_(0)  # loads the kernel and makes the block
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        first = rank.empty((MIB,))
+        stall()
+        first.fill_(1)
+        del first
+    second = rank.empty((MIB,)).fill_(2)
+    torch.cuda.synchronize()
+    assert (second == 2).all()
+
+
+@on_ranks(2, 4, paths=OUR_PATHS, seconds=180)
+@each("dtypes", [(torch.float32,), (torch.bfloat16, torch.float32), (torch.float, torch.bfloat16)])
+def test_large_messages(rank, dtypes):
+    # At least 64 MiB even in bf16, in several rounds, with a short last shard.
+    entry = Entry((32 * MIB + 4099,), *dtypes, scale=0.3)
+    ReduceScatter(rank, entry, op="AVG", accumulate=True).check(async_op=True)
+    AllGather(rank, entry).check()
+
+
+@on_ranks(2, 4, paths=["direct"], seconds=180)
+@each("in_place", [False, True])
+def test_large_registered_messages(rank, in_place):
+    padding = rank.empty((1 + MIB * rank.index,))  # so that offsets differ between ranks
+    entry = Entry((LARGE,), in_place=in_place)
+    gather, scatter = AllGather(rank, entry), ReduceScatter(rank, entry)
+    fb.register(gather.inputs[0], gather.outputs[0], scatter.inputs[0])
+    del padding
+    scatter.check()
+    for async_op in (False, True, False):
+        own = gather.inputs[0].clone()
+        stall()  # peers must not write this rank's output before it has been cleared
+        gather.outputs[0].zero_()
+        gather.inputs[0].copy_(own)
+        gather.check(async_op=async_op)
+
+
+@on_ranks(2, cold=True, env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, seconds=180)
+def test_expandable_segments(rank):
+    for path in OUR_PATHS:
+        for collective in SHARDED:
+            for count in (SMALL, LARGE):
+                collective(rank.via(path), Entry((count,))).check()
+    assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+
+
+@on_ranks(2, cold=True, env={"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, seconds=180)
+def test_all_streams_on_one_hardware_queue(rank):
+    for path in OUR_PATHS:
+        check_group_works(rank.via(path))
+        for collective in SHARDED:
+            collective(rank.via(path), Entry((LARGE,))).check(async_op=True)
+
+
+@on_ranks(2)
+def test_cpu_and_cuda_tensors_in_one_group(rank):
+    for call in surface.OP_IN_REPORT:
+        for member in (rank, rank.on_host()):
+            surface.check(member, call)

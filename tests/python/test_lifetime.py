@@ -1,0 +1,145 @@
+"""Starting, stopping and the environments in which a process may do so."""
+
+import gc
+import os
+from pathlib import Path
+
+import fsdp_backend as fb
+import pytest
+import torch
+import torch.distributed as dist
+from harness import ALL_PATHS, OUR_PATHS, each, on_ranks, surface
+from harness.calls import Entry, ReduceScatter, check_group_works
+from harness.processes import describe
+
+
+def check_everything(rank, paths=OUR_PATHS):
+    for path in paths:
+        check_group_works(rank.via(path))
+        for call in surface.OP_IN_REPORT:
+            surface.check(rank.via(path), call)
+
+
+def resources():
+    gc.collect()
+    mappings = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    return {
+        "threads": len(os.listdir("/proc/self/task")),
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "shared mappings": sum(fields[1].endswith("s") for fields in mappings),
+        "mappings": len(mappings),
+    }
+
+
+@on_ranks(2, backend=None, seconds=300)
+def test_twenty_rounds_of_init_and_destroy_leak_nothing(rank):
+    counts = []
+    for _ in range(20):
+        rank.process.init()
+        for path in OUR_PATHS:
+            ReduceScatter(rank.via(path), Entry((1000,))).check(async_op=True)
+        surface.check(rank, surface.broadcast)
+        rank.process.destroy()
+        counts.append(resources())
+    # The first rounds load libraries and fill the pool. A thread may still be on its way out, and
+    # malloc adds a few mappings, but a leak would add at least one of something in each round.
+    for name in counts[0]:
+        early, late = ([count[name] for count in part] for part in (counts[2:5], counts[-3:]))
+        assert min(late) <= max(early) + (8 if name == "mappings" else 0), f"{name}: {counts}"
+
+
+@on_ranks(2, paths=OUR_PATHS, fresh=True)
+def test_destroy_lets_outstanding_calls_finish(rank):
+    calls = [ReduceScatter(rank, Entry((500_000,)), seed=seed) for seed in range(4)]
+    calls[0].check()
+    works = [call.issue(async_op=True) for call in calls]
+    rank.process.destroy()
+    for call, work in zip(calls, works, strict=True):
+        work.wait()
+        call.verify()
+
+
+@on_ranks(3, paths=OUR_PATHS, fresh=True)
+def test_a_rank_may_leave_as_soon_as_its_own_call_is_done(rank):
+    ReduceScatter(rank, Entry((1, 500_000))).check()  # only rank 0 has a shard to sum
+    rank.process.destroy()
+
+
+@on_ranks(2, paths=["direct"], fresh=True)
+def test_symmetric_tensors_outlive_their_group(rank):
+    call = ReduceScatter(rank, Entry((1000,)))
+    call.check()
+    rank.process.destroy()
+    call.verify()
+    rank.process.init()
+    call.outputs[0].zero_()
+    call.check()
+
+
+LEFT_ALIVE = []
+
+
+def exit_without_destroy(rank):
+    check_everything(rank)
+    call = ReduceScatter(rank.via("direct"), Entry((1000,)))
+    work = call.issue(async_op=True)
+    work.get_future().then(lambda _: None).wait()
+    call.verify()
+    LEFT_ALIVE.append((call, work, dist.new_group()))
+    raise SystemExit(0)
+
+
+def test_exit_without_destroy(launcher):
+    with launcher.fresh(2, cold=True) as ranks:
+        outcomes = ranks.attempt(exit_without_destroy, seconds=120)
+    assert all(outcome.exited_cleanly for outcome in outcomes), describe(outcomes)
+
+
+@on_ranks(2, cold=True, env={"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}, seconds=180)
+def test_everything_works_under_the_debug_wrapper(rank):
+    assert dist.get_debug_level() == dist.DebugLevel.DETAIL
+    check_everything(rank, ALL_PATHS)
+    for path in OUR_PATHS:
+        # The wrapper's own checks would refuse these: uneven shards, mixed dtypes, a cast.
+        entries = [Entry((3, 5), torch.bfloat16, torch.float32, scale=0.5), Entry((1,))]
+        call = ReduceScatter(rank.via(path), *entries)
+        fb.register(*call.inputs[:1])
+        call.check(async_op=True)
+
+
+@pytest.mark.cuda_only
+@on_ranks(2, backend="cuda:fsdp,cpu:gloo")
+def test_ours_for_cuda_beside_gloo_for_the_cpu(rank):
+    for path in OUR_PATHS:
+        check_group_works(rank.via(path))
+    tensor = torch.tensor([rank.index + 1.0])
+    with rank.expect():
+        dist.all_reduce(tensor)
+    assert tensor.item() == 3
+
+
+@pytest.mark.host_only("the test above covers this on CUDA")
+@on_ranks(2, backend="cuda:fsdp,cpu:gloo")
+def test_cpu_tensors_stay_with_gloo_if_it_is_named_for_them(rank):
+    tensor = torch.tensor([rank.index + 1.0])
+    with rank.expect():
+        dist.all_reduce(tensor)
+        with pytest.raises(ValueError, match=r"(?i)cpu|gloo"):
+            fb.all_gather(torch.zeros(2), tensor)
+    assert tensor.item() == 3
+
+
+@on_ranks(2, backend=None)
+@each("backend", ["FSDP", "{device}:fsdp"])
+def test_other_spellings_of_the_name(rank, backend):
+    rank.process.init(backend.format(device=rank.device.type))
+    check_group_works(rank)
+
+
+@on_ranks(2, backend="gloo")
+def test_our_group_under_a_stock_default_group(rank):
+    check_group_works(rank.in_new_group())
+    tensor = torch.zeros(2)
+    for call in (fb.report, fb.register, lambda: fb.all_gather(tensor, tensor[:1])):
+        with pytest.raises(ValueError, match="fsdp"):
+            call()

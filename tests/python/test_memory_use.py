@@ -1,0 +1,93 @@
+"""Memory depends neither on the size of a message nor on the number of calls."""
+
+import random
+import resource
+from pathlib import Path
+
+import fsdp_backend as fb
+import pytest
+import torch
+import torch.distributed as dist
+from harness import OUR_PATHS, each, on_ranks
+from harness.calls import check_group_works
+from torch.distributed.nn.functional import all_to_all_single
+from torch.utils.checkpoint import checkpoint
+
+MIB = 2**20
+
+
+def peak_bytes(rank):
+    if rank.on_cuda:
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def private_bytes(rank):
+    """Resident memory other than shared mappings, and torch's memory on the device."""
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    on_device = torch.cuda.memory_allocated() if rank.on_cuda else 0
+    return (resident - shared) * resource.getpagesize() + on_device
+
+
+@on_ranks(2, fresh=True)
+def test_a_large_message_needs_only_the_staging(rank):
+    check_group_works(rank)
+    full = rank.empty((2, 32 * MIB), torch.bfloat16).fill_(rank.index + 1)
+    part = rank.empty((32 * MIB,)).zero_()
+    before, peak = rank.memory(), peak_bytes(rank)
+    with rank.expect(reduce_scatter=1, all_gather=1, all_reduce=1):
+        fb.reduce_scatter(part, full, dim=1)
+        fb.all_gather(full, part.add_(rank.index), async_op=True).wait()
+        dist.all_reduce(part)
+    assert peak_bytes(rank) - peak < 16 * MIB  # the smallest whole copy would be 64 MiB
+    assert rank.memory() == before
+    assert [full.amin(1).tolist(), full.amax(1).tolist()] == [[3, 4], [3, 4]]
+    assert (part.min().item(), part.max().item()) == (7, 7)
+
+
+def assert_levels_off(rank, step, steps):
+    """Runs `step` so many times, and compares memory after the first quarter and at the end."""
+    levels = []
+    for number in range(1, steps + 1):
+        step(number)
+        if number in (steps // 4, steps):
+            levels.append((private_bytes(rank), rank.memory()))
+    (early, early_report), (late, late_report) = levels
+    assert late - early < 8 * MIB
+    assert late_report["staging_bytes"] == early_report["staging_bytes"]
+    # How many calls are in flight at once varies, and with it the pool's peak.
+    assert late_report["pool_bytes"] <= 2 * early_report["pool_bytes"]
+
+
+@on_ranks(2, paths=OUR_PATHS, fresh=True, seconds=400)
+@each("wait", [True, False])
+@each("calls", [2000, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_calls_of_changing_sizes(rank, wait, calls):
+    sizes = random.Random(0)
+
+    def step(number):
+        # About 100 KiB a call: keeping even one call in ten alive would pass the limit.
+        count = sizes.randrange(1, 16_000)
+        source, output = rank.empty((2 * count,)).fill_(number + rank.index), rank.empty((count,))
+        work = fb.reduce_scatter(output, source, async_op=True)
+        if wait or number % 20 == 0:  # without any wait the queue itself would grow
+            work.wait()
+            assert output[-1].item() == 2 * number + 1
+
+    rank.empty((4 * MIB,))  # grows the pool once, before peers map it
+    with rank.expect(reduce_scatter=calls):
+        assert_levels_off(rank, step, calls)
+
+
+@on_ranks(2, fresh=True)
+def test_all_to_all_under_activation_checkpointing(rank):
+    def layer(x):
+        return all_to_all_single(torch.empty_like(x), x * x).sin()
+
+    def step(number):
+        x = rank.empty((50_000,)).fill_(0).requires_grad_()
+        checkpoint(layer, x, use_reentrant=False).sum().backward()
+        assert not x.grad.any()
+
+    with rank.expect(all_to_all=3 * 200):  # forward, again to recompute, and backward
+        assert_levels_off(rank, step, 200)
