@@ -22,6 +22,8 @@ class Channel {
 
   size_t stagingBytes() const { return topology_.stagingBytes; }
   Board& board() { return board_; }
+  // Between calls, and on all ranks alike.
+  void setPolicy(RoutePolicy policy) { policy_ = policy; }
 
  protected:
   // Collective. Each rank's window has `controlBytes` for the executor, then the staging.

@@ -1,0 +1,18 @@
+// Tensors in symmetric memory. The pools live until the process ends, as tensors may.
+// Any thread may call these.
+#pragma once
+
+#include "backend/group.hpp"
+#include "symm_mem/pool.hpp"
+
+namespace fsdp {
+
+// Throws Unavailable if the device can have none.
+Pool& poolOn(at::Device device);
+// Over all devices' pools.
+Pool::Usage poolUsage();
+
+// An ordinary tensor, and a fallback of `group`, if the pool cannot give one.
+at::Tensor emptySymmetric(Group& group, at::IntArrayRef sizes, const at::TensorOptions& options);
+
+}  // namespace fsdp

@@ -1,0 +1,202 @@
+#include "backend/checks.hpp"
+
+#include <ATen/MemoryOverlap.h>
+
+namespace fsdp {
+namespace {
+
+// "outputs[2]", or "outputs[2][1]" for a part. It becomes text only if a check fails.
+struct Name {
+  const char* list;
+  size_t index;
+  int part = -1;
+};
+
+std::ostream& operator<<(std::ostream& text, const Name& name) {
+  text << name.list << '[' << name.index << ']';
+  return name.part < 0 ? text : text << '[' << name.part << ']';
+}
+
+void checkMemory(const at::Tensor& tensor, const Name& name, at::Device device) {
+  TORCH_CHECK_VALUE(tensor.defined(), name, " is not a tensor");
+  TORCH_CHECK_VALUE(tensor.is_cpu() || tensor.is_cuda(), name, " is on the device ",
+                    tensor.device(), ", but only CPU and CUDA tensors can be sent");
+  TORCH_CHECK_VALUE(tensor.device() == device, name, " is on the device ", tensor.device(),
+                    ", but the call's other tensors are on ", device);
+  TORCH_CHECK_VALUE(
+      tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(), name,
+      " is sparse, nested or quantized; pass a dense tensor");
+  TORCH_CHECK_VALUE(!tensor.unsafeGetTensorImpl()->is_python_dispatch(), name,
+                    " is a tensor subclass such as DTensor; pass its local tensor");
+  if (tensor.numel() == 0) return;
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK_VALUE(tensor.has_storage() && tensor.storage().nbytes() >= needed, name,
+                    " has a storage that was freed or shrunk; it needs ", needed, " bytes");
+}
+
+enum class Kind : uint8_t { Floating, Integer, Complex, Other };
+
+Kind kindOf(at::ScalarType type) {
+  if (at::isComplexType(type)) return Kind::Complex;
+  if (at::isIntegralType(type, /*includeBool=*/true)) return Kind::Integer;
+  const bool packed = type == at::ScalarType::Float4_e2m1fn_x2;
+  return at::isFloatingType(type) && !packed ? Kind::Floating : Kind::Other;
+}
+
+template <class What>
+void checkOperand(const Operand& operand, const What& name, at::Device device) {
+  const at::Tensor& tensor = operand.tensor;
+  if (!tensor.defined()) return;
+  TORCH_CHECK_VALUE(tensor.numel() == 1, name, " must have one element, but has ", tensor.numel());
+  const auto scalar = scalarOf(tensor.scalar_type());
+  TORCH_CHECK_VALUE(scalar && isFloat(*scalar), name, " must have a floating-point dtype, not ",
+                    tensor.scalar_type());
+  TORCH_CHECK_VALUE(tensor.is_cpu() || tensor.device() == device, name, " is on the device ",
+                    tensor.device(), ", but the call's tensors are on ", device);
+  checkMemory(tensor, Name{"scale or factor", 0}, tensor.device());
+}
+
+class Checker {
+ public:
+  Checker(const Request& request, int rank, int ranks)
+      : request_(request), rank_(rank), ranks_(ranks), device_(request.device()) {}
+
+  void run() {
+    if (reduces()) {
+      TORCH_CHECK_VALUE(reductionOf(request_.op), "op must be SUM, AVG, PREMUL_SUM, MIN or MAX");
+      checkOperand(request_.factor(), "the factor of PREMUL_SUM", device_);
+    }
+    for (size_t index = 0; index < request_.items.size(); ++index) {
+      const Item& item = request_.items[index];
+      checkTensors(item, index);
+      if (item.shard.defined()) checkSizes(item, index);
+      checkTypes(item, index);
+    }
+    checkOutputsApart();
+  }
+
+ private:
+  struct Extent {
+    const std::byte* begin;
+    const std::byte* end;
+    Name name;
+  };
+
+  bool reduces() const { return request_.collective != Collective::AllGather; }
+  Name shardName(size_t index) const { return {reduces() ? "outputs" : "inputs", index}; }
+  Name fullName(size_t index, int part = -1) const {
+    if (request_.collective == Collective::AllReduce) return {"tensors", index};
+    return {reduces() ? "inputs" : "outputs", index, request_.items[index].listed ? part : -1};
+  }
+
+  void checkTensors(const Item& item, size_t index) {
+    const bool writesShard = request_.collective == Collective::ReduceScatter;
+    if (request_.collective != Collective::AllReduce) {
+      checkTensor(item.shard, shardName(index), writesShard);
+    }
+    TORCH_CHECK_VALUE(!item.listed || std::ssize(item.full) == ranks_, fullName(index),
+                      " must be a list of one tensor for each of the ", ranks_, " ranks, but has ",
+                      item.full.size());
+    for (int part = 0; part < std::ssize(item.full); ++part) {
+      checkTensor(item.full[part], fullName(index, part), !writesShard);
+    }
+  }
+
+  void checkTensor(const at::Tensor& tensor, const Name& name, bool written) {
+    checkMemory(tensor, name, device_);
+    if (!written || tensor.numel() == 0) return;
+    TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, name,
+                      " is expanded, so its elements overlap in memory");
+    if (tensor.is_non_overlapping_and_dense()) {
+      const auto* begin = static_cast<const std::byte*>(tensor.const_data_ptr());
+      written_.push_back({begin, begin + tensor.nbytes(), name});
+    }
+  }
+
+  void checkSizes(const Item& item, size_t index) const {
+    const at::Tensor& full = item.full[item.listed ? rank_ : 0];
+    const int64_t held = item.shard.numel();
+    if (item.listed) {
+      TORCH_CHECK_VALUE(held == full.numel(), shardName(index), " has ", held, " elements, but ",
+                        fullName(index, rank_), " has ", full.numel());
+    } else if (!item.dim) {
+      TORCH_CHECK_VALUE(held * ranks_ == full.numel(), fullName(index), " has ", full.numel(),
+                        " elements, but must have ", ranks_, " times the ", held, " elements of ",
+                        shardName(index));
+    } else {
+      const int64_t dims = std::max<int64_t>(full.dim(), 1);
+      TORCH_CHECK_VALUE(*item.dim >= -dims && *item.dim < dims, "dim ", *item.dim,
+                        " is out of range for ", fullName(index), " of shape ", full.sizes());
+      const uint64_t expected = layoutOf(item, request_.collective, ranks_).slice(rank_).count;
+      TORCH_CHECK_VALUE(static_cast<uint64_t>(held) == expected, shardName(index), " has ", held,
+                        " elements, but the shard of rank ", rank_, " of ", fullName(index),
+                        " with shape ", full.sizes(), " along dim ", *item.dim, " has ", expected,
+                        ". Shards follow torch.chunk, without padding");
+    }
+  }
+
+  void checkTypes(const Item& item, size_t index) const {
+    const at::ScalarType full = item.full[0].scalar_type();
+    const at::ScalarType shard = item.shard.defined() ? item.shard.scalar_type() : full;
+    for (int part = 0; request_.standard && part < std::ssize(item.full); ++part) {
+      TORCH_CHECK_VALUE(item.full[part].scalar_type() == shard, fullName(index, part),
+                        " has dtype ", item.full[part].scalar_type(), ", but ", shardName(index),
+                        " has ", shard, ". To cast on the way, call fsdp_backend.",
+                        request_.name());
+    }
+    const Kind kind = kindOf(full);
+    if (!reduces()) {
+      TORCH_CHECK_VALUE(full == shard || (kind != Kind::Other && kindOf(shard) != Kind::Other),
+                        shardName(index), " has dtype ", shard, ", which cannot be cast to the ",
+                        full, " of ", fullName(index));
+      return;
+    }
+
+    const Reduction reduction = request_.reduction();
+    const auto refuse = [&](bool wrong, const char* what) {
+      TORCH_CHECK_VALUE(!wrong, fullName(index), " has dtype ", full, ", which takes no ", what);
+    };
+    refuse(kind == Kind::Other, "reduction");
+    TORCH_CHECK_VALUE(kind == kindOf(shard), shardName(index), " has dtype ", shard, ", but ",
+                      fullName(index), " has ", full,
+                      "; both must be floating-point, integer or complex");
+    refuse(kind == Kind::Integer && !item.scale.isOne(), "scale");
+    refuse(kind == Kind::Integer && reduction == Reduction::PremulSum, "PREMUL_SUM");
+    refuse(full == at::kBool && reduction == Reduction::Avg, "AVG");
+    refuse(kind == Kind::Complex && reduction >= Reduction::Min, "MIN or MAX");
+    refuse(full == at::kUInt64 && reduction != Reduction::Sum, "AVG, MIN or MAX");
+    checkOperand(item.scale, Name{"scale", index}, device_);
+  }
+
+  void checkOutputsApart() {
+    std::sort(written_.begin(), written_.end(),
+              [](const Extent& left, const Extent& right) { return left.begin < right.begin; });
+    for (size_t next = 1; next < written_.size(); ++next) {
+      TORCH_CHECK_VALUE(written_[next - 1].end <= written_[next].begin, written_[next - 1].name,
+                        " and ", written_[next].name, " overlap in memory");
+    }
+  }
+
+  const Request& request_;
+  int rank_;
+  int ranks_;
+  at::Device device_;
+  c10::SmallVector<Extent, 4> written_;
+};
+
+}  // namespace
+
+void checkRequest(const Request& request, int rank, int ranks) {
+  Checker(request, rank, ranks).run();
+}
+
+void checkRegistration(const Tensors& tensors) {
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const Name name{"tensors", index};
+    checkMemory(tensors[index], name, tensors[0].device());
+    TORCH_CHECK_VALUE(tensors[index].is_contiguous(), name, " is not contiguous");
+  }
+}
+
+}  // namespace fsdp

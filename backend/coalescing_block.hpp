@@ -1,0 +1,32 @@
+// The calls between startCoalescing() and endCoalescing(), gathered into one Work.
+// Collectives run as they come, and c10d has already merged those that it can. CUDA sends and
+// receives are held back, to go to NCCL as one group. Any thread may call it.
+#pragma once
+
+#include <functional>
+
+#include "backend/torch.hpp"
+
+namespace fsdp {
+
+class CoalescingBlock {
+ public:
+  void open();
+  // c10d never ends a block in which a call has raised.
+  void abandon();
+  // `nccl` may be null if nothing was held back.
+  WorkPtr close(const BackendPtr& nccl);
+
+  // Passes `work` on, and keeps it too if a block is open.
+  WorkPtr track(WorkPtr work);
+  // Makes a point-to-point call to NCCL, now or when the block ends.
+  WorkPtr callOrHold(std::function<WorkPtr()> call);
+
+ private:
+  std::atomic<bool> isOpen_{false};
+  std::mutex mutex_;
+  std::vector<WorkPtr> works_;
+  std::vector<std::function<WorkPtr()>> heldBack_;
+};
+
+}  // namespace fsdp

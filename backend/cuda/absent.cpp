@@ -1,0 +1,22 @@
+// Takes the place of gpu.cpp in a host-only build, where NCCL gets all CUDA tensors.
+#include "backend/cuda/gpu.hpp"
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+
+const bool kBuiltWithCuda = false;
+
+Gpu gpuAt(int /*ordinal*/) {
+  throw Unavailable("fsdp-backend was built without CUDA; reinstall it with nvcc on the PATH");
+}
+
+StreamHandle handleOf(c10::Stream /*stream*/) {
+  throw Unavailable("fsdp-backend was built without CUDA");
+}
+
+// Unknown without the toolkit. Only NCCL runs in this build, and it finds out for itself.
+bool isCapturing(c10::Stream /*stream*/) {
+  return false;
+}
+
+}  // namespace fsdp

@@ -1,0 +1,141 @@
+#include "backend/cuda/engine.hpp"
+
+#include <c10/util/env.h>
+
+#include <iostream>
+
+#include "backend/allocator.hpp"
+#include "backend/cuda/gpu.hpp"
+#include "backend/self_test.hpp"
+#include "coalescing/cuda/channel.hpp"
+#include "symm_mem/error.hpp"
+#include "symm_mem/memfd_provider.hpp"
+
+namespace fsdp {
+namespace {
+
+// At eight ranks a transfer is then 4 MiB, which keeps a copy engine ahead of the host.
+constexpr size_t kDefaultStagingBytes = size_t{64} << 20;
+// One for the kernel, and one that is large enough for the copy engines.
+constexpr std::array<int64_t, 2> kSelfTestElements{1001, (1 << 19) + 1001};
+
+bool endsProcessOnFailure() {
+  const auto mode = c10::utils::get_env("TORCH_NCCL_ASYNC_ERROR_HANDLING");
+  return mode != "0" && mode != "2";
+}
+
+}  // namespace
+
+CudaEngine::CudaEngine(Group& group, BackendPtr nccl, at::Device device)
+    : Engine(group, std::move(nccl), device, {kMaxDeviceRanks, kDefaultStagingBytes}),
+      queue_(device, group.rank) {}
+
+DeviceChannel& CudaEngine::channel() {
+  return static_cast<DeviceChannel&>(*channel_);
+}
+
+WorkPtr CudaEngine::submit(Job job) {
+  const std::lock_guard lock(mutex_);
+  TORCH_CHECK_WITH(DistBackendError, !closed_, "fsdp: the group has been destroyed");
+  return queue_.submit(std::move(job));
+}
+
+std::shared_ptr<c10::Event> CudaEngine::latest() {
+  const std::lock_guard lock(mutex_);
+  return queue_.latest();
+}
+
+WorkPtr CudaEngine::delegate(Delegation delegation) {
+  // With no calls of ours to keep in order, NCCL's own Work is the best there is.
+  if (!sharedChannel() || whyNotNow()) return callStock(delegation, delegation.async);
+  Job job{delegation.type, delegation.async, delegation.outputs, {}};
+  job.body = [this, delegation = std::move(delegation)] {
+    if (channel_) channel_->board().throwIfFailed();
+    callStock(delegation, /*async=*/false);
+  };
+  return submit(std::move(job));
+}
+
+std::optional<std::string> CudaEngine::whyNotNow() {
+  if (!isCapturing(queue_.currentStream())) return std::nullopt;
+  return "a CUDA graph is being captured";
+}
+
+std::shared_ptr<Channel> CudaEngine::openChannel(const ChannelSettings& settings) {
+  // A first collective starts NCCL's communicator, and later point-to-point calls among some of the
+  // ranks rely on that. It also puts us behind any delegated calls so far.
+  Tensors token{at::zeros({1}, at::TensorOptions(device_).dtype(at::kFloat))};
+  await(stock_->allreduce(token, blocking<c10d::AllreduceOptions>()));
+
+  rendezvous_.allSucceed([&] {
+    gpuAt(device_.index());
+    return std::string();
+  });
+  static MemfdProvider hostMemory;
+  DeviceSettings deviceSettings{settings};
+  deviceSettings.smLimit = group_.settings.smLimit;
+  deviceSettings.onFailure = [this](const std::string& message) { onFailure(message); };
+  auto opened = DeviceChannel::open(rendezvous_, poolOn(device_), hostMemory,
+                                    gpuAt(device_.index()).device, deviceSettings);
+  // The self-test's short timeout must not count the work that was queued before it.
+  queue_.currentStream().synchronize();
+  return opened;
+}
+
+std::string CudaEngine::testChannel() {
+  std::string fault;
+  for (const int64_t elements : kSelfTestElements) {
+    const std::string found =
+        selfTest(device_, group_.rank, group_.size, elements, [&](const Call& call) {
+          channel().enqueue(call, handleOf(queue_.currentStream()), [](const Outcome&) {});
+          // PyTorch loads its kernels lazily, which may not get past one that waits for a peer.
+          channel().drain();
+          channel().board().throwIfFailed();
+        });
+    if (fault.empty()) fault = found;
+  }
+  return fault;
+}
+
+void CudaEngine::runOnChannel(const Call& call, Finished finished) {
+  carriesUserCalls_ = true;
+  try {
+    channel().enqueue(call, handleOf(queue_.currentStream()), std::move(finished));
+  } catch (const CallRejected&) {
+    announce("a collective that its path option refused");
+    throw;
+  }
+}
+
+size_t CudaEngine::pair(const std::vector<PeerPools::Buffer>& buffers) {
+  return channel().pair(buffers);
+}
+
+// wait() has already returned, so releasing the stream would let the optimizer run on garbage.
+void CudaEngine::onFailure(const std::string& message) {
+  if (!carriesUserCalls_) return;
+  const std::string text = "fsdp: the group has failed: " + message;
+  queue_.failure()->set(text);
+  if (rendezvous_.patience().aborted || !endsProcessOnFailure()) return;
+  std::cerr << concat("[rank ", group_.rank, "] ", text,
+                      ". Ending the process, so that nothing runs on a partial result.\n");
+  std::abort();
+}
+
+void CudaEngine::drain() {
+  if (const auto open = sharedChannel()) static_cast<DeviceChannel&>(*open).drain();
+}
+
+void CudaEngine::shutdown() {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(closed_, true)) return;
+  closeChannel();
+  try {
+    if (queue_.latest() && !rendezvous_.patience().aborted) queue_.latest()->synchronize();
+  } catch (const c10::Error&) {
+    // At exit the driver may have gone first, and the device's work with it.
+  }
+  queue_.releaseTensors();
+}
+
+}  // namespace fsdp

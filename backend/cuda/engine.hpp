@@ -1,0 +1,40 @@
+// The engine for CUDA tensors: a DeviceChannel, with NCCL for the rest.
+#pragma once
+
+#include "backend/cuda/stream_queue.hpp"
+#include "backend/engine.hpp"
+
+namespace fsdp {
+
+class DeviceChannel;
+
+class CudaEngine final : public Engine {
+ public:
+  CudaEngine(Group& group, BackendPtr nccl, at::Device device);
+  ~CudaEngine() override { shutdown(); }
+
+  at::Device device() const { return device_; }
+  // The end of the latest call; null before the first.
+  std::shared_ptr<c10::Event> latest();
+
+  WorkPtr delegate(Delegation delegation) override;
+  void drain() override;
+  void shutdown() override;
+
+ private:
+  DeviceChannel& channel();
+  WorkPtr submit(Job job) override;
+  std::shared_ptr<Channel> openChannel(const ChannelSettings& settings) override;
+  std::string testChannel() override;
+  void runOnChannel(const Call& call, Finished finished) override;
+  size_t pair(const std::vector<PeerPools::Buffer>& buffers) override;
+  std::optional<std::string> whyNotNow() override;
+  void onFailure(const std::string& message);
+
+  std::mutex mutex_;
+  StreamQueue queue_;
+  bool closed_ = false;
+  std::atomic<bool> carriesUserCalls_{false};
+};
+
+}  // namespace fsdp

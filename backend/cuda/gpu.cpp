@@ -1,0 +1,46 @@
+#include "backend/cuda/gpu.hpp"
+
+#include <c10/cuda/CUDAStream.h>
+
+#include <map>
+#include <mutex>
+
+#include "coalescing/cuda/gpu_device.hpp"
+#include "symm_mem/cuda/gpu_memory.hpp"
+#include "symm_mem/cuda/vmm_provider.hpp"
+
+namespace fsdp {
+namespace {
+
+struct OpenGpu {
+  explicit OpenGpu(int ordinal)
+      : device(openGpuDevice(ordinal)), driver(openGpuMemory(ordinal)), memory(*driver) {}
+
+  std::unique_ptr<Device> device;
+  std::unique_ptr<MemoryDriver> driver;
+  VmmProvider memory;
+};
+
+}  // namespace
+
+const bool kBuiltWithCuda = true;
+
+Gpu gpuAt(int ordinal) {
+  static std::mutex mutex;
+  static auto* gpus = new std::map<int, OpenGpu>;
+  const std::lock_guard lock(mutex);
+  OpenGpu& gpu = gpus->try_emplace(ordinal, ordinal).first->second;
+  return {*gpu.device, gpu.memory};
+}
+
+StreamHandle handleOf(c10::Stream stream) {
+  return c10::cuda::CUDAStream(stream).stream();
+}
+
+bool isCapturing(c10::Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  C10_CUDA_CHECK(cudaStreamIsCapturing(c10::cuda::CUDAStream(stream).stream(), &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+}  // namespace fsdp

@@ -1,0 +1,23 @@
+// The few things in this layer that need the CUDA toolkit. Any thread may call them.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include "coalescing/cuda/device.hpp"
+#include "symm_mem/window.hpp"
+
+namespace fsdp {
+
+struct Gpu {
+  Device& device;
+  Provider& memory;
+};
+
+// Opened once, and kept until the process ends. Throws Unavailable.
+Gpu gpuAt(int ordinal);
+StreamHandle handleOf(c10::Stream stream);
+bool isCapturing(c10::Stream stream);
+
+extern const bool kBuiltWithCuda;
+
+}  // namespace fsdp

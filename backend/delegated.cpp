@@ -1,0 +1,198 @@
+// The calls that the stock backends make for us. Collectives take their turn among ours.
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "backend/process_group.hpp"
+
+namespace fsdp {
+namespace {
+
+using c10d::OpType;
+
+// Gloo's list form wants tensors of one size, which its flat form and NCCL do not.
+WorkPtr allToAllThroughFlat(c10d::Backend& gloo, const Tensors& outputs, const Tensors& inputs,
+                            const c10d::AllToAllOptions& options) {
+  const auto sizesOf = [](const Tensors& tensors) {
+    std::vector<int64_t> sizes;
+    for (const at::Tensor& tensor : tensors) sizes.push_back(tensor.numel());
+    return sizes;
+  };
+  auto inputSizes = sizesOf(inputs);
+  auto outputSizes = sizesOf(outputs);
+  at::Tensor sent = at::flatten_dense_tensors(inputs).contiguous();
+  at::Tensor received = at::empty({c10::sum_integers(outputSizes)}, sent.options());
+  await(gloo.alltoall_base(received, sent, outputSizes, inputSizes, options));
+  const Tensors parts = received.split_with_sizes(outputSizes);
+  for (size_t rank = 0; rank < parts.size(); ++rank) {
+    outputs[rank].copy_(parts[rank].view(outputs[rank].sizes()));
+  }
+  return nullptr;
+}
+
+std::optional<c10::Stream> currentStreamIfGpuInUse() {
+  const auto& cuda = at::detail::getCUDAHooks();
+  const c10::DeviceIndex index = cuda.getCurrentDevice();
+  if (!cuda.hasPrimaryContext(index)) return std::nullopt;
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getStream({at::kCUDA, index});
+}
+
+}  // namespace
+
+Tensors flatten(const std::vector<Tensors>& lists) {
+  Tensors all;
+  for (const Tensors& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+WorkPtr ProcessGroupFSDP::delegate(Delegation delegation) {
+  ++collectives_;
+  const Tensors& tensors = delegation.inputs.empty() ? delegation.outputs : delegation.inputs;
+  Engine& engine = engineFor(tensors.empty() ? at::kCPU : tensors[0].device());
+  try {
+    return block_.track(engine.delegate(std::move(delegation)));
+  } catch (const std::exception&) {
+    block_.abandon();
+    throw;
+  }
+}
+
+WorkPtr ProcessGroupFSDP::allreduce_sparse(Tensors& tensors,
+                                           const c10d::AllreduceOptions& options) {
+  group_.fallBack("all_reduce", "the tensor is sparse");
+  return delegate("all_reduce", OpType::_ALLREDUCE_SPARSE, tensors, tensors, options,
+                  [tensors](auto& stock, const auto& chosen) mutable {
+                    return stock.allreduce_sparse(tensors, chosen);
+                  });
+}
+
+WorkPtr ProcessGroupFSDP::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  return delegate("broadcast", OpType::BROADCAST, tensors, tensors, options,
+                  [tensors](auto& stock, const auto& chosen) mutable {
+                    return stock.broadcast(tensors, chosen);
+                  });
+}
+
+WorkPtr ProcessGroupFSDP::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  return delegate(
+      "reduce", OpType::REDUCE, tensors, tensors, options,
+      [tensors](auto& stock, const auto& chosen) mutable { return stock.reduce(tensors, chosen); });
+}
+
+WorkPtr ProcessGroupFSDP::gather(std::vector<Tensors>& outputs, Tensors& inputs,
+                                 const c10d::GatherOptions& options) {
+  return delegate("gather", OpType::GATHER, inputs, flatten(outputs), options,
+                  [outputs, inputs](auto& stock, const auto& chosen) mutable {
+                    return stock.gather(outputs, inputs, chosen);
+                  });
+}
+
+WorkPtr ProcessGroupFSDP::gather_into_tensor(at::Tensor& output, at::Tensor& input,
+                                             const c10d::GatherOptions& options) {
+  Tensors inputs{input.reshape(-1)};
+  std::vector<Tensors> outputs;
+  checkOrRefuse("gather", input.device(), [&] {
+    if (options.rootRank != rank_) return;
+    TORCH_CHECK_VALUE(output.is_contiguous() && output.numel() == size_ * input.numel(),
+                      "the output must be contiguous and have ", size_, " times the ",
+                      input.numel(), " elements of the input");
+    outputs.push_back(output.detach().view({size_, input.numel()}).unbind());
+  });
+  return gather(outputs, inputs, options);
+}
+
+WorkPtr ProcessGroupFSDP::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                                  const c10d::ScatterOptions& options) {
+  return delegate("scatter", OpType::SCATTER, flatten(inputs), outputs, options,
+                  [outputs, inputs](auto& stock, const auto& chosen) mutable {
+                    return stock.scatter(outputs, inputs, chosen);
+                  });
+}
+
+WorkPtr ProcessGroupFSDP::alltoall_base(at::Tensor& output, at::Tensor& input,
+                                        std::vector<int64_t>& outputSplits,
+                                        std::vector<int64_t>& inputSplits,
+                                        const c10d::AllToAllOptions& options) {
+  return delegate(
+      "all_to_all", OpType::ALLTOALL_BASE, {input}, {output}, options,
+      [output, input, outputSplits, inputSplits](auto& stock, const auto& chosen) mutable {
+        return stock.alltoall_base(output, input, outputSplits, inputSplits, chosen);
+      });
+}
+
+WorkPtr ProcessGroupFSDP::alltoall(Tensors& outputs, Tensors& inputs,
+                                   const c10d::AllToAllOptions& options) {
+  TORCH_CHECK_VALUE(std::ssize(inputs) == size_ && std::ssize(outputs) == size_,
+                    "fsdp: all_to_all: inputs and outputs must have one tensor for each of the ",
+                    size_, " ranks, but have ", inputs.size(), " and ", outputs.size());
+  return delegate("all_to_all", OpType::ALLTOALL, inputs, outputs, options,
+                  [outputs, inputs](auto& stock, const auto& chosen) mutable {
+                    return inputs[0].is_cuda()
+                               ? stock.alltoall(outputs, inputs, chosen)
+                               : allToAllThroughFlat(stock, outputs, inputs, chosen);
+                  });
+}
+
+WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
+  std::vector<std::shared_ptr<c10::Event>> gpuWork;
+  CudaEngine* cuda = cudaEngineIfAny();
+  if (const auto latest = cuda != nullptr ? cuda->latest() : nullptr) gpuWork.push_back(latest);
+
+  if (options.device && options.device->is_cuda()) {
+    ++collectives_;
+    for (const auto& event : gpuWork) {
+      event->block(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(cuda->device()));
+    }
+    group_.report.countCall("barrier", Report::kStock, 0);
+    return block_.track(stockFor(at::kCUDA).barrier(options));
+  }
+
+  // c10d sends a CPU call when no device is bound, but NCCL's users expect it to wait for the GPU.
+  if (const auto stream = nccl_ ? currentStreamIfGpuInUse() : std::nullopt) {
+    gpuWork.push_back(std::make_shared<c10::Event>(at::kCUDA));
+    gpuWork.back()->record(*stream);
+  }
+  return delegate("barrier", OpType::BARRIER, {}, {}, options,
+                  [gpuWork](auto& stock, const auto& chosen) {
+                    for (const auto& event : gpuWork) event->synchronize();
+                    return stock.barrier(chosen);
+                  });
+}
+
+void ProcessGroupFSDP::monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) {
+  delegate("monitored_barrier", OpType::BARRIER, {}, {}, blocking(options),
+           [waitAllRanks](auto& stock, const auto& chosen) {
+             stock.monitoredBarrier(chosen, waitAllRanks);
+             return WorkPtr();
+           });
+}
+
+// These involve two ranks, so they have no turn among the group's collectives.
+WorkPtr ProcessGroupFSDP::pointToPoint(std::string_view name, const Tensors& tensors,
+                                       std::function<WorkPtr()> call) {
+  WorkPtr work = tensors[0].is_cuda() ? block_.callOrHold(std::move(call)) : block_.track(call());
+  group_.report.countCall(name, Report::kStock, name == "send" ? tensors[0].nbytes() : 0);
+  return work;
+}
+
+WorkPtr ProcessGroupFSDP::send(Tensors& tensors, int destination, int tag) {
+  c10d::Backend& stock = stockFor(tensors.at(0).device());
+  return pointToPoint("send", tensors, [&stock, tensors, destination, tag]() mutable {
+    return stock.send(tensors, destination, tag);
+  });
+}
+
+WorkPtr ProcessGroupFSDP::recv(Tensors& tensors, int source, int tag) {
+  c10d::Backend& stock = stockFor(tensors.at(0).device());
+  return pointToPoint("recv", tensors, [&stock, tensors, source, tag]() mutable {
+    return stock.recv(tensors, source, tag);
+  });
+}
+
+WorkPtr ProcessGroupFSDP::recvAnysource(Tensors& tensors, int tag) {
+  c10d::Backend& stock = stockFor(tensors.at(0).device());
+  return pointToPoint("recv", tensors, [&stock, tensors, tag]() mutable {
+    return stock.recvAnysource(tensors, tag);
+  });
+}
+
+}  // namespace fsdp

@@ -1,0 +1,224 @@
+#include "backend/engine.hpp"
+
+#include <c10/util/ScopeExit.h>
+
+#include "backend/lowering.hpp"
+#include "backend/stock_path.hpp"
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+namespace {
+
+constexpr std::string_view kRefused = "a collective that failed on its own arguments";
+// The ranks have only just met, so a self-test that takes longer than this is stuck.
+constexpr std::chrono::milliseconds kSelfTestTimeout = std::chrono::seconds(60);
+
+RoutePolicy policyOf(const Settings& settings) {
+  if (settings.path == PathChoice::Staged) return RoutePolicy::Staged;
+  if (settings.path == PathChoice::Direct) return RoutePolicy::Direct;
+  return settings.strict ? RoutePolicy::NoFallback : RoutePolicy::Any;
+}
+
+}  // namespace
+
+void runBody(const std::function<void()>& body) {
+  // As for any collective, neither autograd nor a dispatch mode sees the tensor operations inside.
+  const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  const c10::impl::ExcludeDispatchKeyGuard belowModes(c10::python_ks);
+  try {
+    body();
+  } catch (const CallRejected& error) {
+    C10_THROW_ERROR(DistBackendError, concat("fsdp: ", error.what()));
+  } catch (const GroupFailure& error) {
+    C10_THROW_ERROR(DistBackendError, concat("fsdp: the group has failed: ", error.what()));
+  }
+}
+
+Engine::Engine(Group& group, BackendPtr stock, at::Device device, Limits limits)
+    : group_(group),
+      stock_(std::move(stock)),
+      device_(device),
+      limits_(limits),
+      timeout_(std::chrono::milliseconds::max()),
+      rendezvous_(group.keysFor(c10::DeviceTypeName(device.type())), group.rank, group.size,
+                  patience_) {}
+
+WorkPtr Engine::run(Request request, bool async) {
+  Job job{request.opType(), async, request.outputs(), {}};
+  job.body = [this, request = std::move(request)] { execute(request); };
+  return submit(std::move(job));
+}
+
+void Engine::execute(const Request& request) {
+  const std::string_view name = request.name();
+  const auto stockReason = whyStock();
+  if (stockReason && !stockReason->empty()) {
+    TORCH_CHECK_WITH(DistBackendError, group_.settings.path == PathChoice::Auto, "fsdp: ", name,
+                     " cannot take the path that the option path demands: ", *stockReason);
+    group_.fallBack(name, *stockReason);
+  }
+
+  std::optional<Lowering> lowering;
+  Call call;
+  try {
+    lowering.emplace(request, group_.rank, group_.size);
+    if (!stockReason) call = lowering->call();
+  } catch (const std::exception&) {
+    // Out of memory for a copy. The peers' mismatch is theirs to report; ours is this error.
+    try {
+      if (!stockReason) announce(kRefused);
+    } catch (const CallRejected&) {
+    }
+    throw;
+  }
+
+  Report& report = group_.report;
+  if (stockReason) {
+    report.countCall(name, Report::kStock, runOnStock(lowering->request(), *stock_));
+  } else {
+    runOnChannel(call, [&report, collective = request.collective](const Outcome& outcome) {
+      const bool staged = outcome.route == Route::Staged;
+      report.countCall(nameOf(collective), staged ? Report::kStaged : Report::kDirect,
+                       outcome.bytesSent);
+      if (!outcome.fallbackReason.empty()) {
+        report.countFallback(nameOf(collective), outcome.fallbackReason);
+      }
+    });
+  }
+  lowering->finish();
+  if (lowering->copiedBytes() > 0) report.copiedBytes += lowering->copiedBytes();
+}
+
+// Nothing if the channel takes the call. An empty reason if the user chose the stock backend.
+std::optional<std::string> Engine::whyStock() {
+  if (group_.settings.path == PathChoice::Stock) return std::string();
+  if (auto reason = whyNotNow()) return reason;
+  return channelIsUsable() ? std::nullopt : std::optional(whyUnavailable_);
+}
+
+bool Engine::channelIsUsable() {
+  if (openingError_) std::rethrow_exception(openingError_);
+  if (std::exchange(triedToOpen_, true)) return channel_ != nullptr;
+  try {
+    open();
+  } catch (const Unavailable& error) {
+    closeChannel();
+    whyUnavailable_ = error.what();
+    if (group_.rank == 0 && !group_.settings.strict) {
+      TORCH_WARN("fsdp: a group's ", c10::DeviceTypeName(device_.type()),
+                 " collectives go to the stock backend: ", whyUnavailable_);
+    }
+  } catch (const std::exception&) {
+    closeChannel();
+    openingError_ = std::current_exception();
+    throw;
+  }
+  return channel_ != nullptr;
+}
+
+void Engine::open() {
+  if (group_.size > limits_.ranks) {
+    throw Unavailable(concat("the group has more than ", limits_.ranks, " ranks"));
+  }
+  const auto staging = static_cast<size_t>(group_.settings.stagingSize);
+  auto opened = openChannel({staging != 0 ? staging : limits_.defaultStagingBytes});
+  {
+    const std::lock_guard lock(channelMutex_);
+    channel_ = std::move(opened);
+  }
+  rendezvous_.allSucceed([&] {
+    patience_->timeout = std::min(timeout_.load(), kSelfTestTimeout);
+    const auto restore = c10::make_scope_exit([&] { patience_->timeout = timeout_.load(); });
+    std::string fault;
+    try {
+      fault = testChannel();
+    } catch (const GroupFailure& error) {
+      fault = concat("the self-test failed: ", error.what());
+    }
+    if (!fault.empty()) throw Unavailable(fault);
+    return fault;
+  });
+  channel_->setPolicy(policyOf(group_.settings));
+  group_.report.stagingBytes += channel_->stagingBytes();
+}
+
+void Engine::announce(std::string_view name) {
+  if (openingError_) std::rethrow_exception(openingError_);
+  if (!channel_) return;
+  Call call;
+  call.shape.name = name;
+  runOnChannel(call, [](const Outcome&) {});
+}
+
+WorkPtr Engine::callStock(const Delegation& delegation, bool async) {
+  WorkPtr work = delegation.call(*stock_, async);
+  if (!async) await(work);
+  uint64_t bytes = 0;
+  for (const at::Tensor& input : delegation.inputs) {
+    bytes += input.is_sparse() ? input._values().nbytes() : input.numel() * input.itemsize();
+  }
+  group_.report.countCall(delegation.name, Report::kStock, bytes);
+  return work;
+}
+
+void Engine::refuse() {
+  const auto keepTurn = [this] {
+    if (!whyStock()) announce(kRefused);
+  };
+  submit({c10d::OpType::UNKNOWN, /*async=*/true, {}, keepTurn, /*placeholder=*/true});
+}
+
+void Engine::registerTensors(Tensors tensors) {
+  const auto body = [this, tensors = std::move(tensors)] {
+    if (const auto reason = whyStock()) {
+      if (!reason->empty()) group_.fallBack("register", *reason);
+      return;
+    }
+    std::vector<PeerPools::Buffer> buffers;
+    buffers.reserve(tensors.size());
+    for (const at::Tensor& tensor : tensors) {
+      buffers.emplace_back(static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes());
+    }
+    size_t unpaired = 0;
+    try {
+      unpaired = pair(buffers);
+    } catch (const GroupFailure& error) {
+      channel_->board().fail(error.what());
+      throw;
+    }
+    for (; unpaired > 0; --unpaired) {
+      group_.fallBack("register", "a tensor is not symmetric on every rank; use fb.empty");
+    }
+  };
+  submit({c10d::OpType::UNKNOWN, /*async=*/false, {}, body});
+}
+
+std::shared_ptr<Channel> Engine::sharedChannel() {
+  const std::lock_guard lock(channelMutex_);
+  return channel_;
+}
+
+void Engine::closeChannel() {
+  std::shared_ptr<Channel> closing;  // outlives the lock, as it may wait for the device
+  const std::lock_guard lock(channelMutex_);
+  closing.swap(channel_);
+}
+
+void Engine::abort() {
+  abortWaits();
+  if (const auto channel = sharedChannel()) {
+    channel->board().fail(concat("rank ", group_.rank, " aborted the group"));
+  }
+}
+
+void Engine::setTimeout(std::chrono::milliseconds timeout) {
+  timeout_ = timeout;
+  patience_->timeout = timeout;
+}
+
+bool Engine::hasFailed() {
+  const auto channel = sharedChannel();
+  return patience_->aborted || (channel && channel->board().failed());
+}
+
+}  // namespace fsdp

@@ -1,0 +1,96 @@
+// Runs one group's collectives on one kind of device, in the order of issue, and chooses the path
+// of each. The group owns it, and any thread may call it. Its channel is opened at first use.
+#pragma once
+
+#include "backend/group.hpp"
+#include "backend/job.hpp"
+#include "backend/request.hpp"
+#include "coalescing/channel.hpp"
+
+namespace fsdp {
+
+// A call that the stock backend makes for us.
+struct Delegation {
+  std::string_view name;
+  c10d::OpType type;
+  bool async;
+  Tensors inputs;
+  Tensors outputs;
+  std::function<WorkPtr(c10d::Backend& stock, bool async)> call;
+};
+
+class Engine {
+ public:
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  virtual ~Engine() = default;
+
+  // `request` has been checked.
+  WorkPtr run(Request request, bool async);
+  virtual WorkPtr delegate(Delegation delegation) = 0;
+  // Takes the turn of a call that failed its checks, so that peers learn of it and do not pair
+  // their call with our next.
+  void refuse();
+  void registerTensors(Tensors tensors);
+
+  // Returns when the calls so far are complete.
+  virtual void drain() = 0;
+  // Lets the calls so far finish, then frees everything. Derived destructors call it.
+  virtual void shutdown() = 0;
+  // Fails the group on every rank, and ends its waits.
+  void abort();
+  void setTimeout(std::chrono::milliseconds timeout);
+  bool hasFailed();
+
+ protected:
+  using Finished = std::function<void(const Outcome&)>;
+  struct Limits {
+    int ranks;
+    size_t defaultStagingBytes;
+  };
+
+  Engine(Group& group, BackendPtr stock, at::Device device, Limits limits);
+
+  virtual WorkPtr submit(Job job) = 0;
+  // These run in a job. The first is collective, and throws Unavailable on all ranks alike.
+  virtual std::shared_ptr<Channel> openChannel(const ChannelSettings& settings) = 0;
+  virtual std::string testChannel() = 0;
+  virtual void runOnChannel(const Call& call, Finished finished) = 0;
+  virtual size_t pair(const std::vector<PeerPools::Buffer>& buffers) = 0;
+  // Why this one call cannot use the channel, if it cannot.
+  virtual std::optional<std::string> whyNotNow() { return std::nullopt; }
+
+  // Checks that all ranks are at a call of this name, if the channel is open.
+  void announce(std::string_view name);
+  // Makes the delegated call, and counts it.
+  WorkPtr callStock(const Delegation& delegation, bool async);
+  std::shared_ptr<Channel> sharedChannel();
+  void closeChannel();
+  void abortWaits() { patience_->aborted = true; }
+
+  Group& group_;
+  const BackendPtr stock_;
+  const at::Device device_;
+
+ private:
+  bool channelIsUsable();
+  void open();
+  void execute(const Request& request);
+  std::optional<std::string> whyStock();
+
+  const Limits limits_;
+  std::atomic<std::chrono::milliseconds> timeout_;
+  const std::shared_ptr<Patience> patience_ = std::make_shared<Patience>();
+  bool triedToOpen_ = false;
+  std::string whyUnavailable_;
+  std::exception_ptr openingError_;
+  std::mutex channelMutex_;  // for threads that are not running a job
+
+ protected:
+  Rendezvous rendezvous_;
+  std::shared_ptr<Channel> channel_;
+};
+
+std::unique_ptr<Engine> makeHostEngine(Group& group, BackendPtr gloo);
+
+}  // namespace fsdp

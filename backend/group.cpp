@@ -1,0 +1,76 @@
+#include "backend/group.hpp"
+
+#include <random>
+
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+namespace {
+
+class PrefixedKeys : public KeyValueStore {
+ public:
+  PrefixedKeys(StorePtr store, std::string prefix)
+      : store_(std::move(store)), prefix_(std::move(prefix)) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    store_->set(prefix_ + key, value);
+  }
+  std::optional<std::string> find(const std::string& key) override {
+    if (!store_->check({prefix_ + key})) return std::nullopt;
+    return store_->get_to_str(prefix_ + key);
+  }
+  void erase(const std::string& key) override { store_->deleteKey(prefix_ + key); }
+
+ private:
+  StorePtr store_;
+  std::string prefix_;
+};
+
+// One small all-reduce, where the store would take traffic that grows with the group. It finds the
+// largest and smallest value of each setting, and a random number that all ranks then share.
+int64_t agree(c10d::Backend& gloo, const Settings& settings) {
+  const std::vector<std::pair<const char*, int64_t>> fields{
+      {"staging_size", settings.stagingSize},
+      {"pool_limit", settings.poolLimit},
+      {"sm_limit", settings.smLimit},
+      {"strict", settings.strict},
+      {"path", static_cast<int64_t>(settings.path)}};
+  std::random_device random;
+  std::vector<int64_t> values{int64_t{random()} << 30 ^ random()};
+  for (const auto& [name, value] : fields) values.insert(values.end(), {value, -value});
+
+  // The caller may be under a mode that makes fake or meta tensors.
+  const c10::impl::ExcludeDispatchKeyGuard plainTensors(c10::python_ks);
+  Tensors tensors{at::from_blob(values.data(), static_cast<int64_t>(values.size()), at::kLong)};
+  c10d::AllreduceOptions largest;
+  largest.reduceOp = c10d::ReduceOp::MAX;
+  await(gloo.allreduce(tensors, largest));
+
+  for (size_t index = 0; index < fields.size(); ++index) {
+    TORCH_CHECK_VALUE(values[1 + 2 * index] == -values[2 + 2 * index], "fsdp: the option ",
+                      fields[index].first, " differs between the ranks of the group. Give every ",
+                      "rank the same pg_options and FSDP_BACKEND_ variables");
+  }
+  return values[0];
+}
+
+}  // namespace
+
+Group::Group(StorePtr store, c10d::Backend& gloo, const Settings& settings)
+    : rank(gloo.getRank()),
+      size(gloo.getSize()),
+      settings(settings),
+      store_(std::move(store)),
+      incarnation_(agree(gloo, settings)) {}
+
+std::shared_ptr<KeyValueStore> Group::keysFor(const std::string& name) const {
+  return std::make_shared<PrefixedKeys>(store_, concat("fsdp/", incarnation_, '/', name, '/'));
+}
+
+void Group::fallBack(std::string_view op, const std::string& reason) {
+  TORCH_CHECK_WITH(DistBackendError, !settings.strict, "fsdp: ", op,
+                   " would fall back, which the option strict forbids: ", reason);
+  report.countFallback(op, reason);
+}
+
+}  // namespace fsdp

@@ -1,0 +1,29 @@
+// What the parts of one ProcessGroupFSDP share. It owns this, and outlives them.
+#pragma once
+
+#include "backend/options.hpp"
+#include "backend/report.hpp"
+#include "symm_mem/rendezvous.hpp"
+
+namespace fsdp {
+
+struct Group {
+  // Collective over `gloo`. Raises on every rank if their settings differ.
+  Group(StorePtr store, c10d::Backend& gloo, const Settings& settings);
+
+  // The keys under `name`, apart from those of any earlier group that used the same store.
+  std::shared_ptr<KeyValueStore> keysFor(const std::string& name) const;
+  // Counts a fallback, or raises if the group is strict.
+  void fallBack(std::string_view op, const std::string& reason);
+
+  const int rank;
+  const int size;
+  const Settings settings;
+  Report report;
+
+ private:
+  StorePtr store_;
+  int64_t incarnation_;
+};
+
+}  // namespace fsdp

@@ -1,0 +1,71 @@
+// The engine for CPU tensors: a HostChannel, with Gloo for the rest.
+#include "backend/allocator.hpp"
+#include "backend/engine.hpp"
+#include "backend/host_queue.hpp"
+#include "backend/self_test.hpp"
+#include "coalescing/host/channel.hpp"
+
+namespace fsdp {
+namespace {
+
+// Both slots stay in a shared cache; more only moves the data through memory.
+constexpr size_t kDefaultStagingBytes = size_t{2} << 20;
+constexpr int64_t kSelfTestElements = 1001;
+
+class HostEngine final : public Engine {
+ public:
+  HostEngine(Group& group, BackendPtr gloo)
+      : Engine(group, std::move(gloo), at::kCPU, {kMaxRanks, kDefaultStagingBytes}),
+        queue_(group.rank) {}
+  ~HostEngine() override { shutdown(); }
+
+  WorkPtr delegate(Delegation delegation) override {
+    Job job{delegation.type, delegation.async, delegation.outputs, {}};
+    job.body = [this, delegation = std::move(delegation)] {
+      // A monitored barrier has a timeout and a message of its own for ranks that do not come.
+      if (delegation.name != "monitored_barrier") announce(delegation.name);
+      callStock(delegation, /*async=*/false);
+    };
+    return submit(std::move(job));
+  }
+
+  void drain() override { queue_.drain(); }
+
+  void shutdown() override {
+    queue_.drain();
+    // No peer may ever come to a call that we refused.
+    if (queue_.holdsOnlyPlaceholders()) abortWaits();
+    queue_.close();
+    closeChannel();
+  }
+
+ private:
+  HostChannel& channel() { return static_cast<HostChannel&>(*channel_); }
+
+  WorkPtr submit(Job job) override { return queue_.submit(std::move(job)); }
+
+  std::shared_ptr<Channel> openChannel(const ChannelSettings& settings) override {
+    return std::make_shared<HostChannel>(rendezvous_, poolOn(device_), settings);
+  }
+
+  std::string testChannel() override {
+    return selfTest(device_, group_.rank, group_.size, kSelfTestElements,
+                    [&](const Call& call) { channel().run(call); });
+  }
+
+  void runOnChannel(const Call& call, Finished finished) override { finished(channel().run(call)); }
+
+  size_t pair(const std::vector<PeerPools::Buffer>& buffers) override {
+    return channel().pair(buffers);
+  }
+
+  HostQueue queue_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> makeHostEngine(Group& group, BackendPtr gloo) {
+  return std::make_unique<HostEngine>(group, std::move(gloo));
+}
+
+}  // namespace fsdp

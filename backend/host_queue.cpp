@@ -1,0 +1,195 @@
+#include "backend/host_queue.hpp"
+
+#include <c10/util/thread_name.h>
+
+#include <condition_variable>
+#include <deque>
+
+namespace fsdp {
+
+struct HostQueue::State {
+  struct Entry {
+    std::function<void()> body;
+    c10::intrusive_ptr<Work> work;
+  };
+
+  // Runs the oldest entry, and releases the lock meanwhile.
+  void runNext(std::unique_lock<std::mutex>& lock);
+  // Returns when the first `count` entries have run. The caller runs any that nobody has taken.
+  void runThrough(uint64_t count, std::unique_lock<std::mutex>& lock);
+  void serve();
+
+  std::mutex mutex;
+  std::condition_variable workerNeeded;
+  std::condition_variable entryFinished;
+  std::deque<Entry> waiting;
+  uint64_t submitted = 0;
+  uint64_t finished = 0;
+  uint64_t lastRealCall = 0;
+  bool running = false;
+  bool closed = false;
+  std::thread::id worker;
+};
+
+class HostQueue::Work : public c10d::Work {
+ public:
+  Work(int rank, Job& job, std::shared_ptr<State> state, uint64_t ticket)
+      : c10d::Work(rank, job.type),
+        outputs_(std::move(job.outputs)),
+        state_(std::move(state)),
+        ticket_(ticket) {}
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    // With a timeout the caller must stay free to give up.
+    if (timeout == kNoTimeout) {
+      std::unique_lock lock(state_->mutex);
+      state_->runThrough(ticket_, lock);
+    }
+    c10d::Work::wait(timeout);
+    if (const FuturePtr future = existingFuture()) future->wait();
+    return true;
+  }
+
+  // Gives up waiting, and not the call: peers depend on that.
+  void abort() override {}
+
+  std::vector<at::Tensor> result() override { return outputs_; }
+
+  FuturePtr getFuture() override {
+    const std::lock_guard lock(mutex_);
+    if (!future_) {
+      future_ = makeTensorsFuture();
+      if (completed_) settle(future_);
+    }
+    return future_;
+  }
+
+  void complete(std::exception_ptr error) {
+    FuturePtr future;
+    {
+      const std::lock_guard lock(mutex_);
+      completed_ = true;
+      exception_ = std::move(error);
+      future = future_;
+    }
+    cv_.notify_all();
+    if (future) settle(future);
+  }
+
+ private:
+  FuturePtr existingFuture() const {
+    const std::lock_guard lock(mutex_);
+    return future_;
+  }
+
+  void settle(const FuturePtr& future) const {
+    if (exception_) {
+      future->setError(exception_);
+    } else {
+      future->markCompleted(c10::IValue(outputs_));
+    }
+  }
+
+  const Tensors outputs_;
+  const std::shared_ptr<State> state_;
+  const uint64_t ticket_;
+  FuturePtr future_;
+};
+
+void HostQueue::State::runNext(std::unique_lock<std::mutex>& lock) {
+  {
+    Entry entry = std::move(waiting.front());
+    waiting.pop_front();
+    running = true;
+    lock.unlock();
+    std::exception_ptr error;
+    try {
+      runBody(entry.body);
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+
+    // The queue moves on before the future's callbacks run, as they may make calls of their own.
+    lock.lock();
+    running = false;
+    ++finished;
+    if (!waiting.empty()) workerNeeded.notify_one();
+    lock.unlock();
+    entryFinished.notify_all();
+    entry.body = nullptr;
+    entry.work->complete(error);
+  }
+  lock.lock();
+}
+
+void HostQueue::State::runThrough(uint64_t count, std::unique_lock<std::mutex>& lock) {
+  while (finished < count) {
+    if (running) {
+      entryFinished.wait(lock);
+    } else {
+      runNext(lock);
+    }
+  }
+}
+
+void HostQueue::State::serve() {
+  c10::setThreadName("fsdp_host");
+  std::unique_lock lock(mutex);
+  worker = std::this_thread::get_id();
+  for (;;) {
+    workerNeeded.wait(lock, [&] { return closed || (!running && !waiting.empty()); });
+    if (closed) return;
+    runNext(lock);
+  }
+}
+
+HostQueue::HostQueue(int rank) : rank_(rank), state_(std::make_shared<State>()) {}
+
+WorkPtr HostQueue::submit(Job job) {
+  std::unique_lock lock(state_->mutex);
+  TORCH_CHECK_WITH(DistBackendError, !state_->closed, "fsdp: the group has been destroyed");
+  const uint64_t ticket = ++state_->submitted;
+  if (!job.placeholder) state_->lastRealCall = ticket;
+  auto work = c10::make_intrusive<Work>(rank_, job, state_, ticket);
+  state_->waiting.push_back({std::move(job.body), work});
+
+  // A callback on our own thread may wait for the future, and then nobody else would run the call.
+  if (!job.async || state_->worker == std::this_thread::get_id()) {
+    state_->runThrough(ticket, lock);
+    lock.unlock();
+    if (!job.async) work->c10d::Work::wait();
+    return work;
+  }
+  if (!worker_.joinable()) worker_ = std::thread([state = state_] { state->serve(); });
+  lock.unlock();
+  state_->workerNeeded.notify_one();
+  return work;
+}
+
+void HostQueue::drain() {
+  std::unique_lock lock(state_->mutex);
+  state_->runThrough(state_->lastRealCall, lock);
+}
+
+bool HostQueue::holdsOnlyPlaceholders() const {
+  const std::lock_guard lock(state_->mutex);
+  return state_->finished >= state_->lastRealCall && state_->finished < state_->submitted;
+}
+
+void HostQueue::close() {
+  std::unique_lock lock(state_->mutex);
+  state_->closed = true;
+  state_->runThrough(state_->submitted, lock);
+  std::thread worker = std::move(worker_);
+  lock.unlock();
+  state_->workerNeeded.notify_one();
+  if (!worker.joinable()) return;
+  // A callback may have dropped the last reference to the group.
+  if (worker.get_id() == std::this_thread::get_id()) {
+    worker.detach();
+  } else {
+    worker.join();
+  }
+}
+
+}  // namespace fsdp

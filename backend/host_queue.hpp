@@ -1,0 +1,35 @@
+// Runs a group's host calls one at a time, in the order of issue. Any thread may call it.
+// A blocking call runs on its caller's thread. An asynchronous one runs on the queue's own thread,
+// made at first need, or on a thread that comes to wait for it before that one has begun.
+#pragma once
+
+#include <thread>
+
+#include "backend/job.hpp"
+
+namespace fsdp {
+
+class HostQueue {
+ public:
+  explicit HostQueue(int rank);
+  ~HostQueue() { close(); }
+
+  // A blocking job's error is thrown from here.
+  WorkPtr submit(Job job);
+  void drain();
+  // Whether some calls are unfinished, and all of those only keep our turn.
+  bool holdsOnlyPlaceholders() const;
+  // Finishes the calls so far, and refuses later ones.
+  void close();
+
+ private:
+  struct State;
+  class Work;
+
+  int rank_;
+  // Shared with each Work, which may outlive the queue.
+  std::shared_ptr<State> state_;
+  std::thread worker_;
+};
+
+}  // namespace fsdp

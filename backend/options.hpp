@@ -1,0 +1,27 @@
+// A group's options as the backend holds them. The Python package reads and checks them.
+#pragma once
+
+#include "backend/torch.hpp"
+
+namespace fsdp {
+
+enum class PathChoice : uint8_t { Auto, Direct, Staged, Stock };
+
+struct Settings {
+  int64_t stagingSize = 0;  // zero: the device's default
+  int64_t poolLimit = int64_t{4} << 30;
+  int smLimit = 16;
+  bool strict = false;
+  PathChoice path = PathChoice::Auto;
+};
+
+struct Options : c10d::Backend::Options, Settings {
+  Options() : c10d::Backend::Options("fsdp") {}
+
+  // NOLINTNEXTLINE(modernize-use-override): see torch.hpp
+  c10::intrusive_ptr<c10d::Backend::Options> clone() const {
+    return c10::make_intrusive<fsdp::Options>(*this);
+  }
+};
+
+}  // namespace fsdp

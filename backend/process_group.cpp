@@ -1,0 +1,146 @@
+// Our collectives: each describes its tensors as a request, which is checked and handed to the
+// engine of their device.
+#include "backend/process_group.hpp"
+
+#include "backend/allocator.hpp"
+#include "backend/checks.hpp"
+
+namespace fsdp {
+namespace {
+
+constexpr const char* kOtherReduction = "only SUM, AVG, PREMUL_SUM, MIN and MAX are ours";
+
+at::Device deviceOf(const Tensors& tensors) {
+  return tensors.empty() ? at::Device(at::kCPU) : tensors[0].device();
+}
+
+}  // namespace
+
+WorkPtr ProcessGroupFSDP::run(Request request, at::Device device, bool async,
+                              c10::function_ref<void(Request&)> describe) {
+  ++collectives_;
+  checkOrRefuse(request.name(), device, [&] {
+    describe(request);
+    checkRequest(request, rank_, size_);
+  });
+  return block_.track(engineFor(device).run(std::move(request), async));
+}
+
+void ProcessGroupFSDP::checkOrRefuse(std::string_view name, at::Device device,
+                                     c10::function_ref<void()> check) {
+  try {
+    check();
+  } catch (const c10::ValueError& error) {
+    block_.abandon();
+    engineFor(device.is_cuda() ? device : at::kCPU).refuse();
+    C10_THROW_ERROR(ValueError, c10::str("fsdp: ", name, " on rank ", rank_, ": ", error.msg()));
+  }
+}
+
+WorkPtr ProcessGroupFSDP::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                               const c10d::ReduceScatterOptions& options) {
+  Tensors outputs{output};
+  Tensors inputs{input};
+  return reduce_scatter_tensor_coalesced(outputs, inputs, options);
+}
+
+WorkPtr ProcessGroupFSDP::reduce_scatter_tensor_coalesced(
+    Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
+  if (!reductionOf(options.reduceOp)) {
+    group_.fallBack("reduce_scatter", kOtherReduction);
+    return delegate("reduce_scatter", c10d::OpType::REDUCE_SCATTER, inputs, outputs, options,
+                    [outputs, inputs](auto& stock, const auto& chosen) mutable {
+                      return stock.reduce_scatter_tensor_coalesced(outputs, inputs, chosen);
+                    });
+  }
+  return run({Collective::ReduceScatter, options.reduceOp}, deviceOf(inputs), options.asyncOp,
+             [&](Request& request) { request.items = pairUp(outputs, inputs); });
+}
+
+WorkPtr ProcessGroupFSDP::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                                         const c10d::ReduceScatterOptions& options) {
+  if (!reductionOf(options.reduceOp)) {
+    group_.fallBack("reduce_scatter", kOtherReduction);
+    return delegate("reduce_scatter", c10d::OpType::REDUCE_SCATTER, flatten(inputs), outputs,
+                    options, [outputs, inputs](auto& stock, const auto& chosen) mutable {
+                      return stock.reduce_scatter(outputs, inputs, chosen);
+                    });
+  }
+  return run({Collective::ReduceScatter, options.reduceOp}, deviceOf(outputs), options.asyncOp,
+             [&](Request& request) { request.items = pairUp(outputs, inputs); });
+}
+
+WorkPtr ProcessGroupFSDP::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                          const c10d::AllgatherOptions& options) {
+  Tensors outputs{output};
+  Tensors inputs{input};
+  return allgather_into_tensor_coalesced(outputs, inputs, options);
+}
+
+WorkPtr ProcessGroupFSDP::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                          const c10d::AllgatherOptions& options) {
+  return run({Collective::AllGather}, deviceOf(inputs), options.asyncOp,
+             [&](Request& request) { request.items = pairUp(inputs, outputs); });
+}
+
+WorkPtr ProcessGroupFSDP::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                                    const c10d::AllgatherOptions& options) {
+  return run({Collective::AllGather}, deviceOf(inputs), options.asyncOp,
+             [&](Request& request) { request.items = pairUp(inputs, outputs); });
+}
+
+WorkPtr ProcessGroupFSDP::allgather_coalesced(std::vector<Tensors>& outputsByRank, Tensors& inputs,
+                                              const c10d::AllgatherOptions& options) {
+  return run({Collective::AllGather}, deviceOf(inputs), options.asyncOp, [&](Request& request) {
+    std::vector<Tensors> outputs(inputs.size());
+    for (const Tensors& ofRank : outputsByRank) {
+      TORCH_CHECK_VALUE(ofRank.size() == inputs.size(), "each rank's list of outputs must have ",
+                        inputs.size(), " tensors, as inputs has, but one has ", ofRank.size());
+      for (size_t index = 0; index < ofRank.size(); ++index)
+        outputs[index].push_back(ofRank[index]);
+    }
+    request.items = pairUp(inputs, outputs);
+  });
+}
+
+WorkPtr ProcessGroupFSDP::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  // A list here is Gloo's sum over several tensors of each rank, and not a coalesced call.
+  if (tensors.size() == 1 && !tensors[0].is_sparse()) {
+    return allreduce_coalesced(tensors, {options});
+  }
+  group_.fallBack("all_reduce", "the tensor is sparse, or there are several for each rank");
+  return delegate("all_reduce", c10d::OpType::ALLREDUCE, tensors, tensors, options,
+                  [tensors](auto& stock, const auto& chosen) mutable {
+                    return stock.allreduce(tensors, chosen);
+                  });
+}
+
+WorkPtr ProcessGroupFSDP::allreduce_coalesced(Tensors& tensors,
+                                              const c10d::AllreduceCoalescedOptions& options) {
+  // NCCL's in-switch reduction moves fewer bytes than ours would, so CUDA is no fallback.
+  const at::Device device = deviceOf(tensors);
+  if (device.is_cuda() || !reductionOf(options.reduceOp)) {
+    if (!device.is_cuda()) group_.fallBack("all_reduce", kOtherReduction);
+    return delegate("all_reduce", c10d::OpType::ALLREDUCE, tensors, tensors, options,
+                    [tensors](auto& stock, const auto& chosen) mutable {
+                      return tensors.size() == 1 ? stock.allreduce(tensors, chosen)
+                                                 : stock.allreduce_coalesced(tensors, chosen);
+                    });
+  }
+  return run({Collective::AllReduce, options.reduceOp}, device, options.asyncOp,
+             [&](Request& request) { request.items = pairUp(Tensors(tensors.size()), tensors); });
+}
+
+at::Tensor ProcessGroupFSDP::empty(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  return emptySymmetric(group_, sizes, options);
+}
+
+void ProcessGroupFSDP::registerTensors(Tensors tensors) {
+  // With no tensors it only maps, which matters on CUDA alone.
+  CudaEngine* cuda = tensors.empty() ? cudaEngineIfAny() : nullptr;
+  const at::Device device = cuda != nullptr ? cuda->device() : deviceOf(tensors);
+  checkOrRefuse("register", device, [&] { checkRegistration(tensors); });
+  engineFor(device).registerTensors(std::move(tensors));
+}
+
+}  // namespace fsdp

@@ -1,0 +1,58 @@
+// Counts which path each of a group's calls took, and why any fell back. Any thread may call it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+namespace fsdp {
+
+class Report {
+ public:
+  struct Tally {
+    uint64_t calls = 0;
+    uint64_t bytes = 0;
+  };
+  // Names are in static storage.
+  using Paths = std::map<std::string_view, std::map<std::string_view, Tally>>;
+  using Fallbacks = std::map<std::pair<std::string_view, std::string>, uint64_t>;
+
+  static constexpr std::string_view kDirect = "direct";
+  static constexpr std::string_view kStaged = "staged";
+  static constexpr std::string_view kStock = "stock";
+
+  void countCall(std::string_view op, std::string_view path, uint64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    Tally& tally = paths_[op][path];
+    tally.calls += 1;
+    tally.bytes += bytes;
+  }
+
+  void countFallback(std::string_view op, const std::string& reason) {
+    const std::lock_guard lock(mutex_);
+    fallbacks_[{op, reason}] += 1;
+  }
+
+  Paths paths() const {
+    const std::lock_guard lock(mutex_);
+    return paths_;
+  }
+
+  Fallbacks fallbacks() const {
+    const std::lock_guard lock(mutex_);
+    return fallbacks_;
+  }
+
+  std::atomic<uint64_t> stagingBytes{0};
+  std::atomic<uint64_t> copiedBytes{0};
+
+ private:
+  mutable std::mutex mutex_;
+  Paths paths_;
+  Fallbacks fallbacks_;
+};
+
+}  // namespace fsdp

@@ -1,0 +1,191 @@
+#include "backend/stock_path.hpp"
+
+#include "backend/lowering.hpp"
+
+namespace fsdp {
+namespace {
+
+at::Tensor flatReal(const at::Tensor& tensor) {
+  return (tensor.is_complex() ? at::view_as_real(tensor) : tensor).view(-1);
+}
+
+at::Tensor asBytes(const at::Tensor& tensor) {
+  // A one-element tensor may have any stride, which a view as another dtype refuses.
+  return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
+}
+
+// An item's slices beside the equal rows that the stock backend wants.
+class Rows {
+ public:
+  Rows(const Item& item, Collective collective, int ranks)
+      : item_(item), layout_(layoutOf(item, collective, ranks)), ranks_(ranks) {}
+
+  int64_t width() const { return static_cast<int64_t>(layout_.longestSlice()); }
+  // Whether the full tensor already is such rows.
+  bool areEven() const {
+    return !item_.listed && layout_.outer == 1 && layout_.chunk * ranks_ == layout_.extent;
+  }
+
+  // Calls `visit(slice, row)` with two views of one shape for each rank.
+  template <class Visit>
+  void forEach(const at::Tensor& rows, Visit visit) const {
+    for (int rank = 0; rank < ranks_; ++rank) {
+      const Slice where = layout_.slice(rank);
+      if (where.count == 0) continue;
+      const auto run = static_cast<int64_t>(where.run);
+      const at::Tensor slice = item_.full[where.buffer - 1]
+                                   .view({static_cast<int64_t>(where.count) / run, -1})
+                                   .narrow(1, static_cast<int64_t>(where.start), run);
+      visit(slice, rows[rank].narrow(0, 0, slice.numel()).view(slice.sizes()));
+    }
+  }
+
+ private:
+  const Item& item_;
+  Segment layout_;
+  int ranks_;
+};
+
+class StockCall {
+ public:
+  StockCall(const Request& request, c10d::Backend& stock)
+      : request_(request), stock_(stock), ranks_(stock.getSize()) {}
+
+  uint64_t run() {
+    const bool native = request_.standard && std::ranges::all_of(request_.items, [&](auto& item) {
+                          return isNative(item);
+                        });
+    for (const Item& item : request_.items) {
+      const Rows rows(item, request_.collective, ranks_);
+      if (rows.width() == 0) continue;
+      if (request_.collective == Collective::AllGather) {
+        addGather(item, rows);
+      } else {
+        addReduction(item, rows, native);
+      }
+    }
+    if (!inputs_.empty()) exchange(native ? request_.op : plainOp());
+    for (const auto& epilogue : epilogues_) epilogue();
+
+    uint64_t bytes = 0;
+    for (const at::Tensor& input : inputs_) bytes += input.nbytes();
+    if (request_.collective == Collective::AllGather) return bytes * (ranks_ - 1);
+    return (request_.collective == Collective::AllReduce ? 2 : 1) * bytes * (ranks_ - 1) / ranks_;
+  }
+
+ private:
+  bool isNative(const Item& item) const {
+    const at::ScalarType type = item.full[0].scalar_type();
+    if (type == at::kShort || type == at::kBool || item.listed) return false;
+    const Reduction reduction = request_.reduction();
+    if (reduction == Reduction::PremulSum) {
+      return item.full[0].is_cuda() && !request_.factor().tensor.defined() && type != at::kBFloat16;
+    }
+    return reduction != Reduction::Avg || item.full[0].is_cuda();
+  }
+
+  c10d::ReduceOp plainOp() const {
+    return request_.reduction() >= Reduction::Min ? request_.op
+                                                  : c10d::ReduceOp(c10d::ReduceOp::SUM);
+  }
+
+  void addGather(const Item& item, const Rows& rows) {
+    const at::Tensor& full = item.full[0];
+    const auto travelling = (item.shard.itemsize() < full.itemsize() ? item.shard : full).options();
+    if (rows.areEven() && travelling.dtype() == full.dtype()) {
+      inputs_.push_back(asBytes(item.shard.to(travelling)));
+      outputs_.push_back(asBytes(full));
+      return;
+    }
+    const at::Tensor gathered = at::empty({ranks_, rows.width()}, travelling);
+    const at::Tensor own = gathered[stock_.getRank()];
+    own.narrow(0, 0, item.shard.numel()).copy_(item.shard.view(-1));
+    inputs_.push_back(asBytes(own));
+    outputs_.push_back(asBytes(gathered));
+    epilogues_.emplace_back([rows, gathered] {
+      rows.forEach(gathered,
+                   [](const at::Tensor& slice, const at::Tensor& row) { slice.copy_(row); });
+    });
+  }
+
+  void addReduction(const Item& item, const Rows& rows, bool native) {
+    const at::Tensor& full = item.full[0];
+    const at::Tensor& result = item.shard.defined() ? item.shard : full;
+    if (native) {
+      inputs_.push_back(flatReal(full));
+      outputs_.push_back(flatReal(result));
+      return;
+    }
+    const auto sumType = full.options().dtype(sumTypeOf(full.scalar_type(), result.scalar_type()));
+    at::Tensor terms;
+    at::Tensor sums;
+    if (item.shard.defined()) {
+      terms = at::zeros({ranks_, rows.width()}, sumType);
+      rows.forEach(terms, [](const at::Tensor& slice, const at::Tensor& row) { row.copy_(slice); });
+      sums = at::empty({rows.width()}, sumType);
+    } else {
+      terms = sums = at::empty({full.numel()}, sumType).copy_(full.view(-1));
+    }
+    multiply(flatReal(terms), request_.factor());
+    inputs_.push_back(flatReal(terms));
+    outputs_.push_back(flatReal(sums));
+    epilogues_.emplace_back([this, &item, &result, sums] {
+      finish(flatReal(sums.narrow(0, 0, result.numel())), item.scale, flatReal(result));
+    });
+  }
+
+  static void multiply(const at::Tensor& values, const Operand& by) {
+    if (by.tensor.defined()) {
+      values.mul_(by.tensor.reshape({}).to(values.scalar_type()));
+    } else if (!by.isOne()) {
+      values.mul_(by.number);
+    }
+  }
+
+  void finish(const at::Tensor& sums, const Operand& scale, const at::Tensor& result) const {
+    if (request_.reduction() == Reduction::Avg) {
+      // By a tensor: on CUDA, dividing by a number multiplies by its reciprocal.
+      sums.div_(at::full({}, ranks_, sums.options()),
+                sums.is_floating_point() ? std::nullopt : std::optional<std::string_view>("trunc"));
+    }
+    multiply(sums, scale);
+    if (request_.accumulate) sums.add_(result);
+    result.copy_(sums);
+  }
+
+  void exchange(const c10d::ReduceOp& op) {
+    const bool single = inputs_.size() == 1;
+    if (request_.collective == Collective::AllGather) {
+      const auto options = blocking<c10d::AllgatherOptions>();
+      await(single ? stock_._allgather_base(outputs_[0], inputs_[0], options)
+                   : stock_.allgather_into_tensor_coalesced(outputs_, inputs_, options));
+    } else if (request_.collective == Collective::ReduceScatter) {
+      auto options = blocking<c10d::ReduceScatterOptions>();
+      options.reduceOp = op;
+      await(single ? stock_._reduce_scatter_base(outputs_[0], inputs_[0], options)
+                   : stock_.reduce_scatter_tensor_coalesced(outputs_, inputs_, options));
+    } else {
+      auto options = blocking<c10d::AllreduceOptions>();
+      options.reduceOp = op;
+      for (const at::Tensor& tensor : inputs_) {
+        Tensors one{tensor};
+        await(stock_.allreduce(one, options));
+      }
+    }
+  }
+
+  const Request& request_;
+  c10d::Backend& stock_;
+  int ranks_;
+  Tensors inputs_;
+  Tensors outputs_;
+  std::vector<std::function<void()>> epilogues_;
+};
+
+}  // namespace
+
+uint64_t runOnStock(const Request& request, c10d::Backend& stock) {
+  return StockCall(request, stock).run();
+}
+
+}  // namespace fsdp

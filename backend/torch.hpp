@@ -1,0 +1,33 @@
+// The PyTorch headers that this layer uses, and all that differs between PyTorch's releases.
+//
+// Where a later release renamed a method of c10d::Backend, the old name still forwards, so we use
+// that. A method that only later releases have is declared without `override`.
+#pragma once
+
+#include <ATen/ATen.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+namespace fsdp {
+
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
+using Tensors = std::vector<at::Tensor>;
+using PremulFactor = c10d::NCCLPreMulSumSupplement;
+
+// A blocking call returns no Work on some backends and releases.
+inline void await(const WorkPtr& work) {
+  if (work) work->wait();
+}
+
+template <class Options>
+Options blocking(Options options = {}) {
+  options.asyncOp = false;
+  return options;
+}
+
+}  // namespace fsdp
