@@ -1,0 +1,10 @@
+# With torch's own pybind11, so that its types are ours too.
+Python_add_library(_C MODULE WITH_SOABI bindings.cpp)
+target_link_libraries(_C PRIVATE fsdp_c10d "${TORCH_ROOT}/lib/libtorch_python.so")
+# Our static CUDA runtime must not be mixed up with torch's.
+target_link_options(_C PRIVATE "LINKER:--exclude-libs,ALL")
+
+file(CONFIGURE OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/_build.py"
+  CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\n")
+install(TARGETS _C DESTINATION fsdp_backend)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_build.py" DESTINATION fsdp_backend)

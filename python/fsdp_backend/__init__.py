@@ -1,0 +1,18 @@
+"""A c10d backend for sharded training. Importing it registers the name "fsdp"."""
+
+from fsdp_backend._functions import all_gather, empty, reduce_scatter, register, report
+from fsdp_backend._process_group import ProcessGroupFSDP
+from fsdp_backend._registration import register_backend
+from fsdp_backend.options import Options
+
+__all__ = [
+    "Options",
+    "ProcessGroupFSDP",
+    "all_gather",
+    "empty",
+    "reduce_scatter",
+    "register",
+    "report",
+]
+
+register_backend()

@@ -1,0 +1,115 @@
+"""Makes a group's backend, with the stock backends that it wraps."""
+
+import copy
+import dataclasses
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
+
+from fsdp_backend._native import native
+from fsdp_backend._process_group import ProcessGroupFSDP
+from fsdp_backend.options import Options, copy_of
+
+
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    store: dist.Store
+    rank: int
+    size: int
+    name: Any
+    global_ranks: list[int]
+    timeout: timedelta
+    # The torch.distributed.ProcessGroup under construction, in releases that pass it.
+    owner: dist.ProcessGroup | None = None
+
+    def describe_in(self, options: Backend.Options) -> None:
+        options.group_name = self.name
+        options.global_ranks_in_group = self.global_ranks
+        options._timeout = self.timeout
+
+
+def create_backend(request: _DistributedBackendOptions, pg_options: object) -> ProcessGroupFSDP:
+    group = _Group(
+        request.store,
+        request.group_rank,
+        request.group_size,
+        request.group_id,
+        request.global_ranks_in_group,
+        request.timeout,
+        getattr(request, "process_group", None),
+    )
+    if isinstance(pg_options, native.Options):
+        return _create(group, copy_of(pg_options), None)
+    if pg_options is not None and not _is_for_nccl(pg_options):
+        raise ValueError(
+            "fsdp: pg_options must be an fsdp_backend.Options or a ProcessGroupNCCL.Options, "
+            f"not {type(pg_options).__name__}"
+        )
+    return _create(group, Options(), pg_options)
+
+
+def split_backend(
+    parent: ProcessGroupFSDP, store: dist.Store, ranks: list[int], requested: Backend.Options
+) -> ProcessGroupFSDP:
+    """The backend calls this on the members of a group that is split off it."""
+    inherited = parent._options
+    parent_ranks = inherited.global_ranks_in_group or range(parent.size())
+    group = _Group(
+        store,
+        ranks.index(parent.rank()),
+        len(ranks),
+        requested.group_name,
+        [parent_ranks[rank] for rank in ranks],
+        requested._timeout,
+    )
+    options = copy_of(requested if isinstance(requested, native.Options) else inherited)
+    nccl_options = requested if _is_for_nccl(requested) else getattr(parent._nccl, "options", None)
+    child = _create(group, options, nccl_options)
+    # As NCCL's own split does, so that the members' first call may be between two of them.
+    if parent._bound_device is not None:
+        child.eager_connect_single_device(parent._bound_device)
+    return child
+
+
+def _is_for_nccl(options: object) -> bool:
+    return dist.is_nccl_available() and isinstance(options, dist.ProcessGroupNCCL.Options)
+
+
+def _create(group: _Group, options: Options, nccl_options: Any) -> ProcessGroupFSDP:
+    group.describe_in(options)
+    has_gpu = dist.is_nccl_available() and torch.cuda.device_count() > 0
+    nccl = _create_nccl(group, nccl_options) if has_gpu else None
+    return ProcessGroupFSDP(group.store, _create_gloo(group), nccl, options)
+
+
+def _create_gloo(group: _Group) -> Backend:
+    store = dist.PrefixStore("gloo/", group.store)
+    gloo = dist.ProcessGroupGloo(store, group.rank, group.size, timeout=group.timeout)
+    group.describe_in(gloo.options)
+    return gloo
+
+
+def _create_nccl(group: _Group, options: Any) -> Backend:
+    options = dist.ProcessGroupNCCL.Options() if options is None else copy.copy(options)
+    group.describe_in(options)
+    store = dist.PrefixStore("nccl/", group.store)
+
+    # Later releases have several NCCL backends, and register the one that "nccl" stands for.
+    getattr(dist.Backend, "_ensure_backend_registered", str)("nccl")
+    plugin = dist.Backend._plugins.get("NCCL")
+    if plugin is None:
+        return dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+    request: Any = _DistributedBackendOptions()
+    request.store = store
+    request.group_rank = group.rank
+    request.group_size = group.size
+    request.group_id = group.name
+    request.global_ranks_in_group = group.global_ranks
+    request.timeout = group.timeout
+    if group.owner is not None:
+        request.process_group = group.owner
+    nccl: Backend = plugin.creator_fn(request, options)
+    return nccl

@@ -1,0 +1,151 @@
+"""A group's options. All are read and checked here, before any communication."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
+
+from fsdp_backend._native import native
+
+_VARIABLE_PREFIX = "FSDP_BACKEND_"
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+_SWITCHES = {
+    **dict.fromkeys(["1", "true", "on", "yes"], True),
+    **dict.fromkeys(["0", "false", "off", "no"], False),
+}
+_LEAST_STAGING = 64 << 10
+_LARGEST_SIZE = 1 << 48
+_MOST_SMS = 128
+
+_Value = TypeVar("_Value")
+
+
+def parse_size(text: str | int) -> int:
+    """Reads a number of bytes such as 4096, "64MiB", "64m" or "64 MB". Units are powers of 1024."""
+    match = _SIZE.fullmatch(str(text).strip())
+    if match is None:
+        raise ValueError(f"{text!r} is not a size such as 4096, 64MiB or 1.5g")
+    number, unit = match.groups()
+    size = int(float(number) * 1024 ** " kmgt".index((unit or " ").lower()))
+    if size > _LARGEST_SIZE:
+        raise ValueError(f"{text!r} is more than any machine's memory")
+    return size
+
+
+def _suggest(word: str, known: Iterable[str]) -> str:
+    known = list(known)
+    nearest = difflib.get_close_matches(word, known, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(known)}"
+
+
+def _parse_staging_size(text: str) -> int:
+    size = parse_size(text)
+    if size < _LEAST_STAGING:
+        raise ValueError(f"{text!r} is less than 64 KiB")
+    return size
+
+
+def _parse_sm_limit(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MOST_SMS:
+        raise ValueError(f"{text!r} is not a whole number from 1 to {_MOST_SMS}")
+    return int(text)
+
+
+def _parse_switch(text: str) -> bool:
+    if text.lower() not in _SWITCHES:
+        raise ValueError(f"{text!r} is not a switch such as 1, 0, true, false, on or off")
+    return _SWITCHES[text.lower()]
+
+
+def _parse_path(text: str) -> native.Path:
+    paths = native.Path.__members__
+    if text.lower() not in paths:
+        raise ValueError(f"{text!r} is not a path; choose from {', '.join(paths)}")
+    return paths[text.lower()]
+
+
+class _Field(Generic[_Value]):
+    """An option that takes a value or its text, and keeps it in the native object."""
+
+    def __init__(
+        self, parse: Callable[[str], Any], show: Callable[[Any], _Value] = lambda value: value
+    ) -> None:
+        self._parse = parse
+        self._show = show
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, options: "Options", owner: type | None = None) -> _Value:
+        return self._show(getattr(options, f"_{self._name}"))
+
+    def __set__(self, options: "Options", value: object) -> None:
+        self.assign(options, value, source=f"option {self._name}")
+
+    def assign(self, options: "Options", value: object, source: str) -> None:
+        try:
+            setattr(options, f"_{self._name}", self._parse(str(value).strip()))
+        except ValueError as error:
+            raise ValueError(f"fsdp: {source}: {error}") from None
+
+
+class Options(native.Options):
+    """The `pg_options` of an "fsdp" group.
+
+    A field that is not given comes from the variable FSDP_BACKEND_<NAME>, then from its default.
+    """
+
+    staging_size: _Field[int | None] = _Field(_parse_staging_size, lambda size: size or None)
+    pool_limit: _Field[int] = _Field(parse_size)
+    sm_limit: _Field[int] = _Field(_parse_sm_limit)
+    strict: _Field[bool] = _Field(_parse_switch)
+    path: _Field[str] = _Field(_parse_path, lambda path: path.name)
+
+    def __init__(self, **values: object) -> None:
+        super().__init__()
+        given = {name: value for name, value in values.items() if value is not None}
+        variables = {_VARIABLE_PREFIX + name.upper(): name for name in _FIELDS}
+        for variable, text in os.environ.items():
+            if not variable.startswith(_VARIABLE_PREFIX):
+                continue
+            name = variables.get(variable)
+            if name is None:
+                raise ValueError(
+                    f"fsdp: {variable} is not an option; {_suggest(variable, variables)}"
+                )
+            if text.strip() and name not in given:
+                _FIELDS[name].assign(self, text, source=f"option {name}, from {variable}")
+        for name in values:
+            _check_known(name)
+        for name, value in given.items():
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not hasattr(native.Options, name):
+            _check_known(name)
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: object) -> "Options":
+        return copy_of(self)
+
+    def __copy__(self) -> "Options":
+        return copy_of(self)
+
+    def __repr__(self) -> str:
+        return f"Options({', '.join(f'{name}={getattr(self, name)!r}' for name in _FIELDS)})"
+
+
+_FIELDS = {name: field for name, field in vars(Options).items() if isinstance(field, _Field)}
+
+
+def _check_known(name: str) -> None:
+    if name not in _FIELDS:
+        raise ValueError(f"fsdp: {name} is not an option; {_suggest(name, _FIELDS)}")
+
+
+def copy_of(options: native.Options) -> Options:
+    """The same values, whatever the environment says now."""
+    copy = Options.__new__(Options)
+    native.Options.__init__(copy, options)
+    return copy
