@@ -9,6 +9,16 @@ namespace {
 
 // How often a sleeping rank looks for a dead peer, an abort or its timeout.
 constexpr std::chrono::milliseconds kHealthInterval{50};
+// About a last-level cache. Past it, stores that skip the cache measured a fifth faster.
+constexpr uint64_t kCacheBytes = 32 << 20;
+
+// A call that has just read its outputs has them in the cache anyway.
+bool outgrowsCache(const Plan& plan, const Call& call) {
+  if (call.accumulate || call.shape.collective == Collective::AllReduce) return false;
+  uint64_t bytes = 0;
+  for (const Plan::Buffer& buffer : plan.buffers) bytes += buffer.bytes;
+  return bytes >= kCacheBytes;
+}
 
 }  // namespace
 
@@ -146,7 +156,8 @@ void HostChannel::runBatch(const Plan& plan, const Batch& batch, Route route, co
       staging_,
       buffers_,
       std::span(call.scales).subspan(batch.firstSegment),
-      {call.shape.reduction, call.accumulate, topology_.size, 1.0, factors.data()}};
+      {call.shape.reduction, call.accumulate, topology_.size, 1.0, factors.data()},
+      outgrowsCache(plan, call)};
   for (const Step& step : schedule.steps) {
     if (step.moves()) {
       mover.run(step);

@@ -2,9 +2,16 @@
 
 #include <array>
 
+#include "coalescing/host/copy.hpp"
 #include "coalescing/host/reduce.hpp"
 
 namespace fsdp {
+namespace {
+
+// Shorter runs would not repay the fence that follows them.
+constexpr size_t kLeastBypassBytes = 16 << 10;
+
+}  // namespace
 
 void HostMover::run(const Step& step) const {
   const bool reduces = step.kind == StepKind::Reduce;
@@ -24,14 +31,20 @@ void HostMover::run(const Step& step) const {
       return base + place.offset + (place.strided ? stridedIndex : index) * sizeOf(place.type);
     };
     std::byte* to = address(step.to);
+    const size_t bytes = count * sizeOf(step.to.type);
+    const bool bypass = bypassCache && step.to.buffer != kStaging && bytes >= kLeastBypassBytes;
     if (reduces || step.to.type != step.from.type) {
       std::array<const std::byte*, kMaxRanks> sources;
       for (int source = 0; source < arithmetic.sources; ++source) {
         sources[source] = address(step.source(source));
       }
-      reduceOnHost({to, step.to.type, sources.data(), step.from.type, count}, arithmetic);
+      reduceOnHost({to, step.to.type, sources.data(), step.from.type, count, bypass}, arithmetic);
     } else if (const std::byte* from = address(step.from); from != to) {
-      std::memcpy(to, from, count * sizeOf(step.to.type));
+      if (bypass) {
+        copyPastCache(to, from, bytes);
+      } else {
+        std::memcpy(to, from, bytes);
+      }
     }
     index += count;
   }

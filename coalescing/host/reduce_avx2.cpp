@@ -41,21 +41,29 @@ FSDP_AVX2 __m256i roundToBFloat16(__m256 values) {
                             _mm256_castps_si256(isNan(values)));
 }
 
-FSDP_AVX2 void storePair(float* to, __m256 low, __m256 high) {
-  _mm256_storeu_ps(to, low);
-  _mm256_storeu_ps(to + kLanes, high);
+FSDP_AVX2 void storeVector(void* to, __m256i bits, bool bypassCache) {
+  if (bypassCache) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), bits);
+  } else {
+    _mm256_storeu_si256(static_cast<__m256i*>(to), bits);
+  }
 }
 
-FSDP_AVX2 void storePair(BFloat16* to, __m256 low, __m256 high) {
+FSDP_AVX2 void storePair(float* to, __m256 low, __m256 high, bool bypassCache) {
+  storeVector(to, _mm256_castps_si256(low), bypassCache);
+  storeVector(to + kLanes, _mm256_castps_si256(high), bypassCache);
+}
+
+FSDP_AVX2 void storePair(BFloat16* to, __m256 low, __m256 high, bool bypassCache) {
   // The pack works within 128-bit halves, and the permutation puts them back in order.
   const __m256i packed = _mm256_packus_epi32(roundToBFloat16(low), roundToBFloat16(high));
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(packed, 0xd8));
+  storeVector(to, _mm256_permute4x64_epi64(packed, 0xd8), bypassCache);
 }
 
-FSDP_AVX2 void storePair(Half* to, __m256 low, __m256 high) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
-                      _mm256_set_m128i(_mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT),
-                                       _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT)));
+FSDP_AVX2 void storePair(Half* to, __m256 low, __m256 high, bool bypassCache) {
+  const __m256i packed = _mm256_set_m128i(_mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT),
+                                          _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
+  storeVector(to, packed, bypassCache);
 }
 
 template <Reduction Kind>
@@ -79,6 +87,7 @@ FSDP_AVX2 void reduceVectors(const HostRun run, const Arithmetic arithmetic, uin
   const __m256 scale = _mm256_set1_ps(static_cast<float>(arithmetic.scale));
   const __m256 divisor = _mm256_set1_ps(static_cast<float>(arithmetic.sources));
   const bool divides = arithmetic.reduction == Reduction::Avg;
+  const bool bypassCache = run.bypassCache && reinterpret_cast<uintptr_t>(to) % sizeof(__m256) == 0;
 
   for (uint64_t index = 0; index < count; index += kStride) {
     __m256 sums[kVectors];  // NOLINT(modernize-avoid-c-arrays): std::array drops the alignment
@@ -101,9 +110,11 @@ FSDP_AVX2 void reduceVectors(const HostRun run, const Arithmetic arithmetic, uin
       }
     }
     for (uint64_t vector = 0; vector < kVectors; vector += 2) {
-      storePair(to + index + vector * kLanes, sums[vector], sums[vector + 1]);
+      storePair(to + index + vector * kLanes, sums[vector], sums[vector + 1], bypassCache);
     }
   }
+  // Such stores are otherwise not ordered before a later signal.
+  if (bypassCache) _mm_sfence();
 }
 
 template <class From, class To>

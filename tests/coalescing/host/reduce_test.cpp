@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "coalescing/host/copy.hpp"
 #include "symm_mem/error.hpp"
 #include "tests/support/random.hpp"
 #include "tests/support/reference.hpp"
@@ -38,7 +39,7 @@ struct Job {
     std::byte* output = (inPlace ? inputs.back() : separate).data() + skew * widthOf(to);
     Arithmetic complete = arithmetic;
     complete.sources = static_cast<int>(sources.size());
-    kernel({output, to, addresses.data(), from, old.size()}, complete);
+    kernel({output, to, addresses.data(), from, old.size(), bypassCache}, complete);
 
     Scalars results(old.size());
     for (size_t index = 0; index < results.size(); ++index) {
@@ -54,6 +55,7 @@ struct Job {
   Arithmetic arithmetic{};
   size_t skew = 0;
   bool inPlace = false;
+  bool bypassCache = false;
 };
 
 void portably(const HostRun& run, const Arithmetic& arithmetic) {
@@ -79,6 +81,21 @@ std::string differenceBetweenKernels(const Job& job) {
   return {};
 }
 
+TEST(CopyPastCache, CopiesExactlyItsBytesAtEveryAlignment) {
+  Random random(2);
+  std::vector<std::byte> from(400);
+  for (std::byte& byte : from) byte = static_cast<std::byte>(random.next() | 1);
+  for (size_t skew = 0; skew < 64; ++skew) {
+    for (const size_t bytes : {0, 1, 63, 64, 127, 128, 333}) {
+      std::vector<std::byte> actual(from.size());
+      std::vector<std::byte> expected(from.size());
+      copyPastCache(&actual[skew], &from[3], bytes);
+      std::copy_n(&from[3], bytes, &expected[skew]);
+      ASSERT_EQ(actual, expected) << bytes << " bytes at " << skew;
+    }
+  }
+}
+
 class Avx2 : public testing::Test {
  protected:
   void SetUp() override {
@@ -99,6 +116,7 @@ TEST_F(Avx2, ReducesAsThePortableKernelDoes) {
     job.arithmetic.scale = random.pick({1.0, 1.0, 0.25, -1.0 / 3});
     job.arithmetic.factors = kFactors.data();
     job.skew = random.below(16);
+    job.bypassCache = random.oneIn(2);
     job.inPlace = job.from == job.to && random.oneIn(2);
     const auto draw = [&, count = random.below(random.oneIn(5) ? 70 : 700)](Scalar type) {
       Scalars scalars(count);
