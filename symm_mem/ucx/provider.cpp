@@ -85,6 +85,8 @@ class UcxProvider : public Provider {
     ucx_.check(ucx_.ucp_config_modify(read, "ALLOC_PRIO", "md:posix"), "setting UCX's ALLOC_PRIO");
     // The cache would hook mmap. Releases that lack the setting have no such cache.
     ucx_.ucp_config_modify(read, "RCACHE_ENABLE", "n");
+    // We send no messages, and the default receive buffers would take 4 MiB of /dev/shm.
+    ucx_.ucp_config_modify(read, "MM_SEG_SIZE", "256");
 
     ucp_params_t features{};
     features.field_mask = UCP_PARAM_FIELD_FEATURES;
