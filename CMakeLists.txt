@@ -3,6 +3,7 @@ project(fsdp_backend LANGUAGES CXX)
 
 option(FSDP_PYTHON "Build the PyTorch extension" ON)
 option(FSDP_TESTS "Build the GoogleTest suite of the two lower layers" OFF)
+option(FSDP_UNITY_TESTS "Compile each test binary as one file" ON)
 option(FSDP_CUDA "Build the CUDA executor if there is an nvcc and torch has CUDA" ON)
 option(FSDP_UCX "Use UCX for host windows if it is found" ON)
 option(FSDP_WERROR "Treat warnings as errors" OFF)

@@ -67,7 +67,7 @@ void Engine::execute(const Request& request) {
     // Out of memory for a copy. The peers' mismatch is theirs to report; ours is this error.
     try {
       if (!stockReason) announce(kRefused);
-    } catch (const CallRejected&) {
+    } catch (const CallRejected&) {  // NOLINT(bugprone-empty-catch)
     }
     throw;
   }

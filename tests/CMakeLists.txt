@@ -1,16 +1,21 @@
-find_package(GTest REQUIRED)
+# The system's GoogleTest, or else a download into the build folder.
+include(FetchContent)
+FetchContent_Declare(GTest
+  GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON
+  FIND_PACKAGE_ARGS)
+FetchContent_MakeAvailable(GTest)
 
 add_library(fsdp_test_support STATIC
   support/heap_provider.cpp support/rank_call.cpp support/ranks.cpp support/reference.cpp
   support/scenario.cpp)
 target_link_libraries(fsdp_test_support PUBLIC fsdp_coalescing GTest::gtest GTest::gtest_main)
-set_target_properties(fsdp_test_support PROPERTIES UNITY_BUILD ON)
+set_target_properties(fsdp_test_support PROPERTIES UNITY_BUILD ${FSDP_UNITY_TESTS})
 
 # One binary and one ctest entry. Its files compile as one, since parsing GoogleTest is the cost.
 function(fsdp_add_test name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE fsdp_test_support)
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ${FSDP_UNITY_TESTS} UNITY_BUILD_BATCH_SIZE 0)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()

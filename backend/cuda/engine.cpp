@@ -132,7 +132,7 @@ void CudaEngine::shutdown() {
   closeChannel();
   try {
     if (queue_.latest() && !rendezvous_.patience().aborted) queue_.latest()->synchronize();
-  } catch (const c10::Error&) {
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
     // At exit the driver may have gone first, and the device's work with it.
   }
   queue_.releaseTensors();

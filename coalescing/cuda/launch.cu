@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <array>
 
 #include "coalescing/cuda/kernel.hpp"
 #include "symm_mem/error.hpp"
@@ -62,7 +63,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 struct Parcel {
   static constexpr size_t kWords = 504;
-  uint64_t words[kWords];
+  uint64_t words[kWords];  // NOLINT(modernize-avoid-c-arrays): read by device code
 };
 
 __global__ void fsdpUpload(uint64_t* to, const __grid_constant__ Parcel parcel) {
@@ -80,8 +81,8 @@ void check(cudaError_t error, const char* what) {
 template <class... Parameters>
 cudaError_t launch(void (*kernel)(Parameters...), int blocks, size_t threads, cudaStream_t stream,
                    const std::type_identity_t<Parameters>&... arguments) {
-  const void* addresses[] = {&arguments...};
-  return cudaLaunchKernel(kernel, blocks, threads, const_cast<void**>(addresses), 0, stream);
+  std::array addresses{static_cast<void*>(const_cast<Parameters*>(&arguments))...};
+  return cudaLaunchKernel(kernel, blocks, threads, addresses.data(), 0, stream);
 }
 
 }  // namespace

@@ -90,3 +90,10 @@ def test_scales_and_dtypes_stay_with_their_tensors_across_batches(rank):
 def test_every_length_of_a_vector_loops_tail(rank, collective):
     for dtype in (torch.float32, torch.float64) if collective is AllReduce else (torch.half,):
         collective(rank, *[Entry((2 * count,), dtype) for count in range(1, 131)]).check()
+
+
+@on_ranks(2, paths=OUR_PATHS)
+@each("collective", SHARDED)
+def test_a_call_that_outgrows_the_cache(rank, collective):
+    entries = [Entry((6_000_001,)), Entry((3, 100_001), torch.bfloat16, torch.half, 1)]
+    collective(rank, *entries).check()

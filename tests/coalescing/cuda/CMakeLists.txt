@@ -1,6 +1,6 @@
 add_library(fsdp_simulated_device STATIC simulated_device.cpp simulated_grid.cpp)
 target_link_libraries(fsdp_simulated_device PUBLIC fsdp_coalescing)
-set_target_properties(fsdp_simulated_device PROPERTIES UNITY_BUILD ON)
+set_target_properties(fsdp_simulated_device PROPERTIES UNITY_BUILD ${FSDP_UNITY_TESTS})
 
 fsdp_add_test(cuda_executor_test
   device_rank.cpp layouts.cpp

@@ -1,0 +1,95 @@
+# Every target but test-gpu sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.11.0
+# The GPU that is here, or else sm_90.
+ARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null),native,90)
+CMAKE_DEFINES ?=
+PYTEST_ARGS ?= -m "not slow"
+
+BIN := $(abspath $(VENV))/bin
+BUILD := build/$(patsubst .%,%,$(notdir $(VENV)))
+INSTALL := pip install --quiet --no-build-isolation --no-deps
+export PATH := $(if $(filter test-gpu,$(MAKECMDGOALS)),,$(BIN):)$(PATH)
+
+.PHONY: demo bench test test-python test-cpp test-full test-host-only test-gpu lint format install clean
+
+demo: install
+	$(BIN)/python -m fsdp_backend.demo
+
+bench: install
+	$(BIN)/python -m fsdp_backend.bench
+
+test: test-cpp test-python
+
+$(VENV)/ready: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade "$(TORCH)" -r requirements-dev.txt
+	touch $@
+
+install: $(VENV)/ready
+	$(BIN)/python -m $(INSTALL) --editable . -Cbuild-dir=$(BUILD) \
+		"-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=$(ARCHS)" \
+		$(addprefix -Ccmake.define.,$(CMAKE_DEFINES))
+
+test-python: install
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# The two lower layers, under the sanitizers that the target names.
+test-cpp: sanitize-address+undefined sanitize-thread
+
+comma := ,
+sanitize-%: $(VENV)/ready
+	$(BIN)/cmake -S . -B build/$* -G Ninja --log-level=WARNING -DFSDP_PYTHON=OFF -DFSDP_TESTS=ON \
+		-DFSDP_SANITIZE=$(subst +,$(comma),$*) -DCMAKE_CXX_FLAGS="-O1 -g1" \
+		-DPython_EXECUTABLE=$(BIN)/python $(addprefix -D,$(CMAKE_DEFINES))
+	$(BIN)/cmake --build build/$*
+	$(BIN)/ctest --test-dir build/$* --output-on-failure --no-tests=error --parallel 2
+
+# Adds what is too slow for CI: huge tensors, every architecture, other builds, the newest torch.
+test-full: test-cpp
+	$(MAKE) test-python ARCHS="80-real;90-real;100" PYTEST_ARGS=
+	$(MAKE) test-host-only
+	$(MAKE) test-python VENV=.venv-newest TORCH=torch
+
+# A wheel with neither CUDA nor UCX, in an environment that borrows the other's packages.
+BARE := build/host-only
+SITE := -c "import site; print(site.getsitepackages()[0])"
+test-host-only: $(VENV)/ready
+	$(BIN)/python -m venv $(BARE)/venv
+	$(BIN)/python $(SITE) > "$$($(BARE)/venv/bin/python $(SITE))/borrowed.pth"
+	$(BARE)/venv/bin/python -m $(INSTALL) --ignore-installed . -Cbuild-dir=$(BARE)/objects \
+		-Ccmake.define.FSDP_CUDA=OFF -Ccmake.define.FSDP_UCX=OFF
+	$(BARE)/venv/bin/python -c "from fsdp_backend import _C; \
+		assert not _C.built_with_cuda and _C.host_provider().startswith('memfd')"
+	$(BARE)/venv/bin/python -m pytest -m "not slow" -k "test_values or test_symmetric or test_fsdp or test_lifetime"
+
+# Uses the torch, pytest and scikit-build-core that $(PYTHON) already has, and no network.
+test-gpu:
+	$(PYTHON) -m $(INSTALL) --no-index --upgrade --target build/gpu/site . \
+		-Cbuild-dir=build/gpu/objects "-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=$(ARCHS)"
+	PYTHONPATH=$(abspath build/gpu/site) $(PYTHON) -m pytest --device cuda $(PYTEST_ARGS)
+
+CPP_FILES = $(shell git ls-files '*.cpp' '*.hpp' '*.cu')
+CLANG_FORMAT ?= clang-format-14
+CLANG_TIDY ?= clang-tidy-22
+
+lint: $(VENV)/ready
+	$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DFSDP_TESTS=ON \
+		-DFSDP_UNITY_TESTS=OFF -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
+		-DCMAKE_CUDA_ARCHITECTURES=90 -DPython_EXECUTABLE=$(BIN)/python
+	echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $$(nproc) $(CLANG_TIDY) --quiet -p build/lint
+	$(CLANG_TIDY) --quiet $(filter %.cu,$(CPP_FILES)) -- -std=c++20 -I. --cuda-host-only \
+		--cuda-path=$(dir $(shell command -v nvcc)).. -Wno-unknown-cuda-version
+
+format: $(VENV)/ready
+	$(CLANG_FORMAT) -i $(CPP_FILES)
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+clean:
+	rm -rf build
