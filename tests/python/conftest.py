@@ -1,6 +1,7 @@
 """The --device option, the marks that depend on it, and the fixtures that own rank processes."""
 
 import pytest
+
 from harness.processes import Launcher
 
 

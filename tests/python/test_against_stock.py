@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+
 from harness import OUR_PATHS, WORLD_SIZES, each, on_ranks, reference, surface
 from harness.data import FLOATS, assert_all_same, assert_same
 

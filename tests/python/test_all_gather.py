@@ -2,9 +2,10 @@
 
 import itertools
 
-import fsdp_backend as fb
 import torch
 import torch.distributed as dist
+
+import fsdp_backend as fb
 from harness import ALL_PATHS, SMALL_STAGING, WORLD_SIZES, each, on_ranks, reference
 from harness.calls import AllGather, Entry
 from harness.data import COMPLEX, FLOATS, FP8, INTEGERS, WIDE_UNSIGNED, assert_same, bit_patterns
@@ -44,7 +45,7 @@ def test_casts_of_arbitrary_bits(rank, pair):
     source = rank.place(reference.shard(full, rank.size, rank.index))
     with rank.expect(all_gather=1):
         call.issue(inputs=[source])
-    assert_same(call.outputs[0], full.to(pair[1]))
+    assert_same(call.outputs[0], reference.cast(full, pair[1]))
 
 
 @on_ranks(3, paths=ALL_PATHS)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+
 from harness import ALL_PATHS, OUR_PATHS, WORLD_SIZES, each, on_ranks
 from harness.calls import OPS, AllReduce, Entry, ops_for
 from harness.data import COMPLEX, FLOATS, INTEGERS, assert_same

@@ -1,9 +1,10 @@
 """Wrong arguments: the error names the tensor and the cause, and nothing else happens."""
 
-import fsdp_backend as fb
 import pytest
 import torch
 import torch.distributed as dist
+
+import fsdp_backend as fb
 from harness import ALL_PATHS, OUR_PATHS, each, on_ranks
 from harness.calls import SHARDED, AllGather, Entry, ReduceScatter, check_group_works, reduce_op
 from harness.errors import naming_rank, refused
@@ -39,7 +40,8 @@ def test_a_shard_of_the_wrong_size(rank, collective):
 @each("collective", SHARDED)
 def test_lists_of_different_lengths(rank, collective):
     call = two_tensors(rank, collective)
-    assert_refused(call, "inputs", "outputs", r"\b1\b", r"\b2\b", inputs=call.inputs[:1])
+    single = {"dim": 0, "scale": 1.0} if collective is ReduceScatter else {"dim": 0}
+    assert_refused(call, "inputs", "outputs", r"\b1\b", r"\b2\b", inputs=call.inputs[:1], **single)
     assert_refused(call, "dim", r"\b3\b", r"\b2\b", dim=[0, 0, 0])
     if collective is ReduceScatter:
         assert_refused(call, "scale", r"\b3\b", r"\b2\b", scale=[1.0, 1.0, 1.0])

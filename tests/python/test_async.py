@@ -5,10 +5,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-import fsdp_backend as fb
 import pytest
 import torch
 import torch.distributed as dist
+
+import fsdp_backend as fb
 from harness import ALL_PATHS, OUR_PATHS, SMALL_STAGING, each, on_ranks, reference
 from harness.calls import COLLECTIVES, SHARDED, AllGather, Entry, ReduceScatter, ahead_of_peers
 from harness.data import assert_all_same, assert_same

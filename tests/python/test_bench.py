@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+
 from fsdp_backend.bench.__main__ import main
 from fsdp_backend.bench.bandwidth import algorithm_bandwidth, bus_bandwidth
 from fsdp_backend.bench.measurement import Case

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+
 from harness import ALL_PATHS, WORLD_SIZES, each, on_ranks, surface
 from harness.calls import check_group_works
 from harness.data import assert_all_same, assert_same

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+
 from harness import ALL_PATHS, each, on_ranks, surface
 from harness.calls import (
     COLLECTIVES,

@@ -1,9 +1,10 @@
 """What only CUDA has: streams, copy engines and torch's caching allocator."""
 
-import fsdp_backend as fb
 import pytest
 import torch
 import torch.distributed as dist
+
+import fsdp_backend as fb
 from harness import OUR_PATHS, each, on_ranks, surface
 from harness.calls import (
     SHARDED,

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+
 from fsdp_backend.demo.__main__ import main
 from fsdp_backend.demo.comparison import LOSS_TOLERANCE, find_problem
 from fsdp_backend.demo.model import BLOCKS, CONTEXT

@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+
 from harness import OUR_PATHS, SMALL_STAGING, each, on_ranks, surface
 from harness.calls import COLLECTIVES, Entry, ReduceScatter, check_group_works
 from harness.errors import assert_mentions, naming_rank, refused

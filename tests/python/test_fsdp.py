@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
-import fsdp_backend as fb
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+
+import fsdp_backend as fb
 from harness import WORLD_SIZES, each, on_ranks, reference
 from harness.data import assert_all_same
 from harness.training import (
@@ -19,8 +22,6 @@ from harness.training import (
     train_sharded,
     train_unsharded,
 )
-from torch.distributed.device_mesh import init_device_mesh
-from torch.nn.parallel import DistributedDataParallel
 
 RECIPES = {
     "plain": Recipe(),

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.distributed.nn.functional as nn_functional
+
 from harness import each, on_ranks, reference
 from harness.data import assert_all_same, assert_same
 

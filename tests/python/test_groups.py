@@ -2,14 +2,15 @@
 
 import inspect
 
-import fsdp_backend as fb
 import pytest
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+import fsdp_backend as fb
 from harness import OUR_PATHS, SMALL_STAGING, each, on_ranks, reference, surface
 from harness.calls import AllGather, Entry, ReduceScatter, check_group_works
 from harness.data import assert_same
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 
 def check_subgroup(rank, group, members):

@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+
 from harness import on_ranks, reference
 from harness.calls import Entry, ReduceScatter
 from harness.data import assert_same

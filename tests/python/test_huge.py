@@ -1,9 +1,10 @@
 """More than 2^31 elements and more than 2^32 bytes, where 32-bit indices wrap."""
 
-import fsdp_backend as fb
 import pytest
 import torch
 import torch.distributed as dist
+
+import fsdp_backend as fb
 from harness import OUR_PATHS, on_ranks
 
 pytestmark = pytest.mark.slow

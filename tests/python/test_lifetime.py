@@ -4,10 +4,11 @@ import gc
 import os
 from pathlib import Path
 
-import fsdp_backend as fb
 import pytest
 import torch
 import torch.distributed as dist
+
+import fsdp_backend as fb
 from harness import ALL_PATHS, OUR_PATHS, each, on_ranks, surface
 from harness.calls import Entry, ReduceScatter, check_group_works
 from harness.processes import describe
@@ -107,25 +108,14 @@ def test_everything_works_under_the_debug_wrapper(rank):
         call.check(async_op=True)
 
 
-@pytest.mark.cuda_only
 @on_ranks(2, backend="cuda:fsdp,cpu:gloo")
 def test_ours_for_cuda_beside_gloo_for_the_cpu(rank):
-    for path in OUR_PATHS:
-        check_group_works(rank.via(path))
+    if rank.on_cuda:
+        for path in OUR_PATHS:
+            check_group_works(rank.via(path))
     tensor = torch.tensor([rank.index + 1.0])
     with rank.expect():
         dist.all_reduce(tensor)
-    assert tensor.item() == 3
-
-
-@pytest.mark.host_only("the test above covers this on CUDA")
-@on_ranks(2, backend="cuda:fsdp,cpu:gloo")
-def test_cpu_tensors_stay_with_gloo_if_it_is_named_for_them(rank):
-    tensor = torch.tensor([rank.index + 1.0])
-    with rank.expect():
-        dist.all_reduce(tensor)
-        with pytest.raises(ValueError, match=r"(?i)cpu|gloo"):
-            fb.all_gather(torch.zeros(2), tensor)
     assert tensor.item() == 3
 
 

@@ -4,14 +4,15 @@ import random
 import resource
 from pathlib import Path
 
-import fsdp_backend as fb
 import pytest
 import torch
 import torch.distributed as dist
-from harness import OUR_PATHS, each, on_ranks
-from harness.calls import check_group_works
 from torch.distributed.nn.functional import all_to_all_single
 from torch.utils.checkpoint import checkpoint
+
+import fsdp_backend as fb
+from harness import OUR_PATHS, each, on_ranks
+from harness.calls import check_group_works
 
 MIB = 2**20
 

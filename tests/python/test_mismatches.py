@@ -1,9 +1,10 @@
 """Ranks that disagree about a call. The last rank is always the odd one."""
 
-import fsdp_backend as fb
 import pytest
 import torch
 import torch.distributed as dist
+
+import fsdp_backend as fb
 from harness import OUR_PATHS, SMALL_STAGING, each, on_ranks
 from harness.calls import AllGather, AllReduce, Entry, ReduceScatter, check_group_works
 from harness.errors import assert_mentions, naming_rank, refused
@@ -28,7 +29,7 @@ MISMATCHES = {
     "gathered dtype": (
         (AllGather, [USUAL]),
         (AllGather, [Entry((1200,), torch.int32)]),
-        ["(?i)int32|dtype"],
+        [r"(?i)\bint", "(?i)float"],
     ),
     "op": ((ReduceScatter, [USUAL]), (ReduceScatter, [USUAL], "MAX"), ["(?i)sum", "(?i)max"]),
     "collective": (

@@ -3,10 +3,11 @@
 import os
 from unittest import mock
 
-import fsdp_backend as fb
 import pytest
 import torch
 import torch.distributed as dist
+
+import fsdp_backend as fb
 from harness import each, on_ranks
 from harness.calls import COLLECTIVES, SHARDED, Entry, ReduceScatter, check_group_works
 from harness.errors import refused
@@ -102,15 +103,10 @@ def test_a_staging_size_that_is_no_round_number(rank):
 
 
 @on_ranks(2, fresh=True)
-def test_ranks_with_different_staging_sizes_never_compute_wrongly(rank):
-    member = rank.in_new_group(staging_size=(rank.index + 1) * 64 * KIB)
-    call = ReduceScatter(member, Entry((100_000,)))
-    try:
-        call.complete()
-    except dist.DistBackendError as error:
-        assert "staging" in str(error)
-    else:
-        call.verify()
+def test_ranks_must_agree_on_their_options(rank):
+    with pytest.raises(ValueError, match="staging_size"):
+        rank.in_new_group(staging_size=(rank.index + 1) * MIB)
+    check_group_works(rank)
 
 
 @pytest.mark.cuda_only

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+
 from harness import SMALL_STAGING, WORLD_SIZES, each, on_ranks
 from harness.calls import OPS, AllGather, AllReduce, Entry, ReduceScatter, ops_for
 from harness.data import COMPLEX, FLOATS, INTEGERS

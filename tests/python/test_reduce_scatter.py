@@ -2,8 +2,9 @@
 
 import itertools
 
-import fsdp_backend as fb
 import torch
+
+import fsdp_backend as fb
 from harness import ALL_PATHS, OUR_PATHS, SMALL_STAGING, WORLD_SIZES, each, on_ranks
 from harness.calls import OPS, Entry, ReduceScatter, ops_for, reduce_op
 from harness.data import COMPLEX, FLOATS, FP8, INTEGERS, WIDE_UNSIGNED

@@ -3,10 +3,11 @@
 import functools
 import json
 
-import fsdp_backend as fb
 import pytest
 import torch
 import torch.distributed as dist
+
+import fsdp_backend as fb
 from harness import OUR_PATHS, each, on_ranks, reference
 from harness.calls import AllGather, AllReduce, Entry, ReduceScatter
 from harness.data import assert_same

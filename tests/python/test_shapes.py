@@ -2,9 +2,10 @@
 
 import itertools
 
-import fsdp_backend as fb
 import torch
 import torch.distributed as dist
+
+import fsdp_backend as fb
 from harness import ALL_PATHS, OUR_PATHS, SMALL_STAGING, WORLD_SIZES, each, on_ranks, reference
 from harness.calls import COLLECTIVES, SHARDED, AllGather, Entry, ReduceScatter
 from harness.data import assert_all_same, assert_same

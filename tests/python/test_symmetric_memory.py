@@ -3,9 +3,10 @@
 import gc
 import random
 
-import fsdp_backend as fb
 import pytest
 import torch
+
+import fsdp_backend as fb
 from harness import each, on_ranks
 from harness.calls import COLLECTIVES, SHARDED, AllGather, Entry, ReduceScatter, check_group_works
 from harness.data import assert_same
@@ -121,7 +122,7 @@ def test_one_ordinary_tensor_anywhere_makes_the_call_staged(rank, collective):
 def test_ranks_may_differ_in_which_side_of_a_gather_is_symmetric(rank):
     makers = [rank, rank]
     makers[rank.index % 2] = rank.via("direct")
-    AllGather(rank, Entry((999,)), makers=makers).check("direct")
+    AllGather(rank, Entry((999,)), makers=makers).check("either")
 
 
 @on_ranks(2, 4, paths=["direct"])

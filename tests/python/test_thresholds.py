@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+
 from harness import OUR_PATHS, SMALL_STAGING, WORLD_SIZES, each, on_ranks
 from harness.calls import COLLECTIVES, SHARDED, AllGather, AllReduce, Entry, ReduceScatter
 from harness.data import assert_same

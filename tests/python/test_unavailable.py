@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 import torch.distributed as dist
-from harness import each, on_ranks
-from harness.calls import Entry, ReduceScatter, check_group_works
 
 from fsdp_backend import _C
+from harness import each, on_ranks
+from harness.calls import Entry, ReduceScatter, check_group_works
 
 host_only = pytest.mark.host_only("a limit on file sizes does not bound device memory")
 

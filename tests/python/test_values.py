@@ -2,9 +2,10 @@
 
 import math
 
-import fsdp_backend as fb
 import torch
 import torch.distributed as dist
+
+import fsdp_backend as fb
 from harness import ALL_PATHS, OUR_PATHS, each, on_ranks, reference
 from harness.calls import OPS, reduce_op
 from harness.data import FLOATS, assert_same

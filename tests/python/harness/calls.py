@@ -3,10 +3,10 @@
 import contextlib
 from dataclasses import dataclass
 
-import fsdp_backend as fb
 import torch
 import torch.distributed as dist
 
+import fsdp_backend as fb
 from harness import reference
 from harness.data import assert_all_same, assert_same
 
@@ -150,7 +150,7 @@ class AllGather(Call):
                 self.inputs.append(self._shard(self.outputs[-1], entry).copy_(mine))
             else:
                 self.inputs.append(self._input(mine, entry.offsets[0], makers[0]))
-            self.expected.append(full.to(old.dtype))
+            self.expected.append(reference.cast(full, old.dtype))
 
     def issue(self, async_op=False, **changes):
         dims = [entry.dim for entry in self.entries]

@@ -4,10 +4,10 @@ import contextlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-import fsdp_backend as fb
 import torch
 import torch.distributed as dist
 
+import fsdp_backend as fb
 from harness import data
 
 

@@ -10,6 +10,12 @@ def shard(tensor, size, index, dim=0):
     return chunks[index] if index < len(chunks) else tensor.narrow(dim, 0, 0)
 
 
+def cast(tensor, dtype):
+    """`Tensor.to`, but from fp64 always by way of fp32: torch versions differ in that."""
+    narrows_fp64 = tensor.dtype == torch.float64 and dtype != torch.float64
+    return (tensor.float() if narrows_fp64 else tensor).to(dtype)
+
+
 def _sum_type(source, target):
     if not source.is_floating_point:
         return torch.int64
@@ -46,6 +52,4 @@ def reduce(terms, dtype=None, op="SUM", scale=1.0, factors=None, old=None):
         total = total * _number(scale, wide)
     if old is not None:
         total = total + old.to(wide)
-    if wide == torch.float64 and dtype != torch.float64:
-        total = total.float()
-    return total.to(dtype)
+    return cast(total, dtype)

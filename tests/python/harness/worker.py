@@ -11,10 +11,10 @@ import traceback
 import warnings
 from datetime import timedelta
 
-import fsdp_backend as fb
 import torch
 import torch.distributed as dist
 
+import fsdp_backend as fb
 from harness.rank import Rank
 
 # Longer than any job's limit, so a test that passes was not rescued by a timeout.
