@@ -64,7 +64,7 @@ class Checker {
 
   void run() {
     if (reduces()) {
-      TORCH_CHECK_VALUE(reductionOf(request_.op), "op must be SUM, AVG, PREMUL_SUM, MIN or MAX");
+      TORCH_CHECK_VALUE(reductionOf(request_.op), whyNotOurs(request_.op));
       checkOperand(request_.factor(), "the factor of PREMUL_SUM", device_);
     }
     for (size_t index = 0; index < request_.items.size(); ++index) {

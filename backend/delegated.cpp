@@ -9,7 +9,7 @@ namespace {
 
 using c10d::OpType;
 
-// Gloo's list form wants tensors of one size, which its flat form and NCCL do not.
+// Gloo's list form, in releases that have one, wants tensors of one size. NCCL's does not.
 WorkPtr allToAllThroughFlat(c10d::Backend& gloo, const Tensors& outputs, const Tensors& inputs,
                             const c10d::AllToAllOptions& options) {
   const auto sizesOf = [](const Tensors& tensors) {
@@ -21,8 +21,9 @@ WorkPtr allToAllThroughFlat(c10d::Backend& gloo, const Tensors& outputs, const T
   auto outputSizes = sizesOf(outputs);
   at::Tensor sent = at::flatten_dense_tensors(inputs).contiguous();
   at::Tensor received = at::empty({c10::sum_integers(outputSizes)}, sent.options());
-  await(gloo.alltoall_base(received, sent, outputSizes, inputSizes, options));
+  // First, as Gloo takes the sizes away.
   const Tensors parts = received.split_with_sizes(outputSizes);
+  await(gloo.alltoall_base(received, sent, outputSizes, inputSizes, options));
   for (size_t rank = 0; rank < parts.size(); ++rank) {
     outputs[rank].copy_(parts[rank].view(outputs[rank].sizes()));
   }

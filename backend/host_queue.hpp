@@ -12,6 +12,7 @@ namespace fsdp {
 class HostQueue {
  public:
   explicit HostQueue(int rank);
+  // NOLINTNEXTLINE(bugprone-exception-escape): a call's error goes to its Work
   ~HostQueue() { close(); }
 
   // A blocking job's error is thrown from here.

@@ -7,9 +7,11 @@ std::byte* bytesOf(const at::Tensor& tensor) {
   return static_cast<std::byte*>(tensor.data_ptr());
 }
 
-bool isKernelFloat(at::ScalarType type) {
-  const auto scalar = scalarOf(type);
-  return scalar && isFloat(*scalar);
+bool kernelsCast(at::ScalarType from, at::ScalarType to) {
+  const auto source = scalarOf(at::toRealValueType(from));
+  const auto target = scalarOf(at::toRealValueType(to));
+  return source && target && isFloat(*source) == isFloat(*target) &&
+         at::isComplexType(from) == at::isComplexType(to);
 }
 
 Factor factorOf(const Operand& operand, at::Device device) {
@@ -49,7 +51,7 @@ void Lowering::chooseTypes(Item& item) {
     const at::ScalarType sum = sumTypeOf(full, shard);
     if (!scalarOf(at::toRealValueType(full))) full = sum;
     if (!scalarOf(at::toRealValueType(shard))) shard = sum;
-  } else if (full != shard && !(isKernelFloat(full) && isKernelFloat(shard))) {
+  } else if (full != shard && !kernelsCast(shard, full)) {
     full = shard = at::elementSize(shard) < at::elementSize(full) ? shard : full;
   }
   if (item.shard.defined()) conform(item.shard, shard, /*isShard=*/true);

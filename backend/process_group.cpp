@@ -8,8 +8,6 @@
 namespace fsdp {
 namespace {
 
-constexpr const char* kOtherReduction = "only SUM, AVG, PREMUL_SUM, MIN and MAX are ours";
-
 at::Device deviceOf(const Tensors& tensors) {
   return tensors.empty() ? at::Device(at::kCPU) : tensors[0].device();
 }
@@ -47,7 +45,7 @@ WorkPtr ProcessGroupFSDP::_reduce_scatter_base(at::Tensor& output, at::Tensor& i
 WorkPtr ProcessGroupFSDP::reduce_scatter_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
   if (!reductionOf(options.reduceOp)) {
-    group_.fallBack("reduce_scatter", kOtherReduction);
+    group_.fallBack("reduce_scatter", whyNotOurs(options.reduceOp));
     return delegate("reduce_scatter", c10d::OpType::REDUCE_SCATTER, inputs, outputs, options,
                     [outputs, inputs](auto& stock, const auto& chosen) mutable {
                       return stock.reduce_scatter_tensor_coalesced(outputs, inputs, chosen);
@@ -60,7 +58,7 @@ WorkPtr ProcessGroupFSDP::reduce_scatter_tensor_coalesced(
 WorkPtr ProcessGroupFSDP::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                                          const c10d::ReduceScatterOptions& options) {
   if (!reductionOf(options.reduceOp)) {
-    group_.fallBack("reduce_scatter", kOtherReduction);
+    group_.fallBack("reduce_scatter", whyNotOurs(options.reduceOp));
     return delegate("reduce_scatter", c10d::OpType::REDUCE_SCATTER, flatten(inputs), outputs,
                     options, [outputs, inputs](auto& stock, const auto& chosen) mutable {
                       return stock.reduce_scatter(outputs, inputs, chosen);
@@ -120,7 +118,7 @@ WorkPtr ProcessGroupFSDP::allreduce_coalesced(Tensors& tensors,
   // NCCL's in-switch reduction moves fewer bytes than ours would, so CUDA is no fallback.
   const at::Device device = deviceOf(tensors);
   if (device.is_cuda() || !reductionOf(options.reduceOp)) {
-    if (!device.is_cuda()) group_.fallBack("all_reduce", kOtherReduction);
+    if (!device.is_cuda()) group_.fallBack("all_reduce", whyNotOurs(options.reduceOp));
     return delegate("all_reduce", c10d::OpType::ALLREDUCE, tensors, tensors, options,
                     [tensors](auto& stock, const auto& chosen) mutable {
                       return tensors.size() == 1 ? stock.allreduce(tensors, chosen)

@@ -1,5 +1,7 @@
 #include "backend/request.hpp"
 
+#include <map>
+
 namespace fsdp {
 namespace {
 
@@ -76,6 +78,16 @@ std::optional<Reduction> reductionOf(const c10d::ReduceOp& op) {
     default:
       return std::nullopt;
   }
+}
+
+std::string whyNotOurs(const c10d::ReduceOp& op) {
+  static const std::map<int, const char*> kNames{{c10d::ReduceOp::PRODUCT, "PRODUCT"},
+                                                 {c10d::ReduceOp::BAND, "BAND"},
+                                                 {c10d::ReduceOp::BOR, "BOR"},
+                                                 {c10d::ReduceOp::BXOR, "BXOR"}};
+  const auto known = kNames.find(op.op_);
+  return c10::str("op is ", known != kNames.end() ? known->second : "unknown",
+                  ", and only SUM, AVG, PREMUL_SUM, MIN and MAX are ours");
 }
 
 std::optional<Scalar> scalarOf(at::ScalarType type) {

@@ -44,6 +44,8 @@ struct Request {
 std::string_view nameOf(Collective collective);
 // Nothing for a reduction that we leave to the stock backend.
 std::optional<Reduction> reductionOf(const c10d::ReduceOp& op);
+// Says that `op` is such a reduction.
+std::string whyNotOurs(const c10d::ReduceOp& op);
 // Nothing for a dtype that our kernels cannot add or cast.
 std::optional<Scalar> scalarOf(at::ScalarType type);
 

@@ -14,6 +14,15 @@ at::Tensor asBytes(const at::Tensor& tensor) {
   return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
 }
 
+// The stock backends' MIN and MAX drop NaN. So floats travel as integers of the same order, with
+// NaN at the winning end. Doing this twice restores the floats.
+at::Tensor toggleOrderedBits(const at::Tensor& floats) {
+  const bool wide = floats.scalar_type() == at::kDouble;
+  at::Tensor bits = floats.view(wide ? at::kLong : at::kInt);
+  const int64_t magnitude = wide ? INT64_MAX : INT32_MAX;
+  return bits.bitwise_xor_(bits.bitwise_right_shift(wide ? 63 : 31).bitwise_and_(magnitude));
+}
+
 // An item's slices beside the equal rows that the stock backend wants.
 class Rows {
  public:
@@ -78,6 +87,7 @@ class StockCall {
     const at::ScalarType type = item.full[0].scalar_type();
     if (type == at::kShort || type == at::kBool || item.listed) return false;
     const Reduction reduction = request_.reduction();
+    if (reduction >= Reduction::Min) return !at::isFloatingType(type);
     if (reduction == Reduction::PremulSum) {
       return item.full[0].is_cuda() && !request_.factor().tensor.defined() && type != at::kBFloat16;
     }
@@ -127,9 +137,14 @@ class StockCall {
       terms = sums = at::empty({full.numel()}, sumType).copy_(full.view(-1));
     }
     multiply(flatReal(terms), request_.factor());
-    inputs_.push_back(flatReal(terms));
-    outputs_.push_back(flatReal(sums));
-    epilogues_.emplace_back([this, &item, &result, sums] {
+    const bool ordersFloats = request_.reduction() >= Reduction::Min && terms.is_floating_point();
+    if (ordersFloats) {
+      terms.masked_fill_(terms.isnan(), request_.reduction() == Reduction::Min ? -NAN : NAN);
+    }
+    inputs_.push_back(ordersFloats ? toggleOrderedBits(flatReal(terms)) : flatReal(terms));
+    outputs_.push_back(flatReal(sums).view(inputs_.back().scalar_type()));
+    epilogues_.emplace_back([this, &item, &result, sums, ordersFloats] {
+      if (ordersFloats) toggleOrderedBits(sums);
       finish(flatReal(sums.narrow(0, 0, result.numel())), item.scale, flatReal(result));
     });
   }

@@ -79,7 +79,7 @@ void bindOptions(py::module_& module) {
 void bindGroup(py::module_& module) {
   py::class_<ProcessGroupFSDP, c10d::Backend, c10::intrusive_ptr<ProcessGroupFSDP>>(
       module, "ProcessGroupFSDP", py::release_gil_before_calling_cpp_dtor())
-      .def(py::init([](StorePtr store, BackendPtr gloo, std::optional<BackendPtr> nccl,
+      .def(py::init([](StorePtr store, BackendPtr gloo, const std::optional<BackendPtr>& nccl,
                        const Options& options) {
         const py::gil_scoped_release noGil;
         return c10::make_intrusive<ProcessGroupFSDP>(

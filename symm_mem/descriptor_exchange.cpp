@@ -134,6 +134,7 @@ class Server {
 DescriptorOffer::DescriptorOffer(Descriptor descriptor)
     : descriptor_(std::move(descriptor)), ticket_(Server::instance().add(descriptor_.get())) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has started the server
 DescriptorOffer::~DescriptorOffer() {
   Server::instance().remove(ticket_);
 }

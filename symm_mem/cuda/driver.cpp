@@ -59,6 +59,7 @@ int DeviceContext::attribute(CUdevice_attribute which) const {
 }
 
 // Errors are left for the calls within the scope to report, so that destructors can use it.
+// NOLINTBEGIN(bugprone-exception-escape): the driver was loaded to make `device`
 ContextScope::ContextScope(const DeviceContext& device) noexcept
     : pushed_(driver().cuCtxPushCurrent(device.context) == CUDA_SUCCESS) {
   driver().cuThreadExchangeStreamCaptureMode(&mode_);
@@ -69,6 +70,7 @@ ContextScope::~ContextScope() {
   CUcontext popped = nullptr;
   if (pushed_) driver().cuCtxPopCurrent(&popped);
 }
+// NOLINTEND(bugprone-exception-escape)
 
 OwnedStream makeStream(const DeviceContext& device) {
   const ContextScope scope(device);
