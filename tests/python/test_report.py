@@ -58,8 +58,8 @@ def test_a_large_all_reduce_sends_a_reduce_scatter_and_an_all_gather(rank):
 
 
 @on_ranks(2, paths=["stock"])
-def test_a_delegated_call_counts_its_input(rank):
-    assert ReduceScatter(rank, Entry((100,))).check().bytes["reduce_scatter"] == 400
+def test_our_calls_on_the_stock_path_count_what_a_ring_sends(rank):
+    assert ReduceScatter(rank, Entry((100,))).check().bytes["reduce_scatter"] == 200
     assert AllGather(rank, Entry((100,))).check().bytes["all_gather"] == 200
     assert AllReduce(rank, Entry((100,))).check().bytes["all_reduce"] == 400
 

@@ -119,10 +119,10 @@ def test_one_ordinary_tensor_anywhere_makes_the_call_staged(rank, collective):
 
 
 @on_ranks(3)
-def test_ranks_may_differ_in_which_side_of_a_gather_is_symmetric(rank):
+def test_a_gather_is_staged_if_ranks_differ_in_which_side_is_symmetric(rank):
     makers = [rank, rank]
     makers[rank.index % 2] = rank.via("direct")
-    AllGather(rank, Entry((999,)), makers=makers).check("either")
+    AllGather(rank, Entry((999,)), makers=makers).check("staged")
 
 
 @on_ranks(2, 4, paths=["direct"])
