@@ -14,6 +14,17 @@ at::Tensor asBytes(const at::Tensor& tensor) {
   return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
 }
 
+// `values`, such that a cast to `type` rounds once. Some releases take fp64 to 16 bits by way of
+// fp32, so this does as onTheWayTo16Bits() does.
+at::Tensor beforeCastTo(at::ScalarType type, const at::Tensor& values) {
+  const bool sixteenBits = type == at::kHalf || type == at::kBFloat16;
+  if (values.scalar_type() != at::kDouble || !sixteenBits) return values;
+  const at::Tensor nearest = values.to(at::kFloat);
+  const at::Tensor kept = nearest.to(at::kDouble);
+  const at::Tensor truncated = nearest.view(at::kInt) - kept.abs().gt(values.abs()).to(at::kInt);
+  return truncated.bitwise_or(kept.ne(values).to(at::kInt)).view(at::kFloat);
+}
+
 // The stock backends' MIN and MAX drop NaN. So floats travel as integers of the same order, with
 // NaN at the winning end. Doing this twice restores the floats.
 at::Tensor toggleOrderedBits(const at::Tensor& floats) {
@@ -102,14 +113,15 @@ class StockCall {
   void addGather(const Item& item, const Rows& rows) {
     const at::Tensor& full = item.full[0];
     const auto travelling = (item.shard.itemsize() < full.itemsize() ? item.shard : full).options();
+    const at::Tensor shard = beforeCastTo(full.scalar_type(), item.shard);
     if (rows.areEven() && travelling.dtype() == full.dtype()) {
-      inputs_.push_back(asBytes(item.shard.to(travelling)));
+      inputs_.push_back(asBytes(shard.to(travelling)));
       outputs_.push_back(asBytes(full));
       return;
     }
     const at::Tensor gathered = at::empty({ranks_, rows.width()}, travelling);
     const at::Tensor own = gathered[stock_.getRank()];
-    own.narrow(0, 0, item.shard.numel()).copy_(item.shard.view(-1));
+    own.narrow(0, 0, shard.numel()).copy_(shard.view(-1));
     inputs_.push_back(asBytes(own));
     outputs_.push_back(asBytes(gathered));
     epilogues_.emplace_back([rows, gathered] {
@@ -165,7 +177,7 @@ class StockCall {
     }
     multiply(sums, scale);
     if (request_.accumulate) sums.add_(result);
-    result.copy_(sums);
+    result.copy_(beforeCastTo(result.scalar_type(), sums));
   }
 
   void exchange(const c10d::ReduceOp& op) {

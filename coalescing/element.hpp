@@ -129,6 +129,20 @@ FSDP_HOST_DEVICE Half toHalf(float value) {
 #endif
 }
 
+// A float that rounds to 16 bits as `value` itself would. Rounding to nearest could make a false
+// tie, so it truncates, and sets the last bit if anything was lost.
+FSDP_HOST_DEVICE float onTheWayTo16Bits(double value) {
+  const auto nearest = static_cast<float>(value);
+  const double kept = nearest;
+  if (kept == value || value != value) return nearest;
+  const bool overshot = value < 0 ? kept < value : kept > value;
+  return bitCast<float>((bitCast<uint32_t>(nearest) - (overshot ? 1U : 0U)) | 1U);
+}
+
+FSDP_HOST_DEVICE float onTheWayTo16Bits(float value) {
+  return value;
+}
+
 template <class Sum, class Stored>
 FSDP_HOST_DEVICE Sum widen(Stored value) {
   if constexpr (std::is_arithmetic_v<Stored>) {
@@ -147,9 +161,9 @@ FSDP_HOST_DEVICE Stored narrow(Sum value) {
   } else if constexpr (std::is_same_v<Stored, Boolean>) {
     return {value != 0};
   } else if constexpr (std::is_same_v<Stored, BFloat16>) {
-    return toBFloat16(static_cast<float>(value));
+    return toBFloat16(onTheWayTo16Bits(value));
   } else {
-    return toHalf(static_cast<float>(value));
+    return toHalf(onTheWayTo16Bits(value));
   }
 }
 

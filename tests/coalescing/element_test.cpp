@@ -73,10 +73,22 @@ TEST_P(ShortFloats, EveryKindOfNanStaysOne) {
   }
 }
 
-TEST_P(ShortFloats, ADoubleRoundsByWayOfFloatAsInPyTorch) {
-  const uint16_t one = narrowed(GetParam(), 1.0F);
-  const double justAboveTie = (1.0 + decodeFloat(GetParam(), one + 1)) / 2 + 0x1p-40;
-  EXPECT_EQ(narrowed(GetParam(), justAboveTie), one);
+TEST_P(ShortFloats, ADoubleBesideATieRoundsOnce) {
+  const Scalar type = GetParam();
+  const auto stored = [&](double value) {
+    uint16_t bits = 0;
+    store<double>(type, reinterpret_cast<std::byte*>(&bits), 0, value);
+    return uint64_t{bits};
+  };
+  const uint64_t infinity = encodeFloat(type, HUGE_VAL);
+  for (uint64_t low = 0; low + 1 < infinity; ++low) {
+    const double tie = (decodeFloat(type, low) + decodeFloat(type, low + 1)) / 2;
+    ASSERT_EQ(stored(std::nextafter(tie, 0.0)), low);
+    ASSERT_EQ(stored(tie), low + low % 2);
+    ASSERT_EQ(stored(-std::nextafter(tie, HUGE_VAL)), 0x8000 + low + 1);
+  }
+  EXPECT_EQ(stored(1e300), infinity);
+  EXPECT_EQ(stored(1e-300), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(, ShortFloats, testing::Values(Scalar::BF16, Scalar::F16),

@@ -126,7 +126,7 @@ def test_an_integer_average_truncates_towards_zero(rank):
 
 
 @on_ranks(2, paths=ALL_PATHS)
-def test_fp64_narrows_to_bf16_by_way_of_fp32(rank):
+def test_fp64_rounds_to_bf16_once(rank):
     # Just above a tie in fp64, but exactly the tie once it is in fp32.
     row = filled((1 + 2.0**-8, 2.0**-40)[rank.index], torch.float64)
-    assert_same(reduce_scatter(rank, row, torch.bfloat16), filled(1, torch.bfloat16))
+    assert_same(reduce_scatter(rank, row, torch.bfloat16), filled(1 + 2.0**-7, torch.bfloat16))

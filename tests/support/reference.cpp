@@ -183,14 +183,13 @@ double decodeFloat(Scalar type, uint64_t bits) {
 
 uint64_t encodeFloat(Scalar type, double value) {
   if (type == Scalar::F64) return std::bit_cast<uint64_t>(value);
-  const auto single = static_cast<float>(value);
-  if (type == Scalar::F32) return std::bit_cast<uint32_t>(single);
+  if (type == Scalar::F32) return std::bit_cast<uint32_t>(static_cast<float>(value));
   const ShortFormat format(type);
-  if (std::isnan(single)) return format.infinity() + 1;
-  const uint64_t sign = std::signbit(single) ? 0x8000 : 0;
-  if (std::isinf(single)) return sign + format.infinity();
+  if (std::isnan(value)) return format.infinity() + 1;
+  const uint64_t sign = std::signbit(value) ? 0x8000 : 0;
+  if (std::isinf(value)) return sign + format.infinity();
   // Counts units of the last place, and lets the processor round that count to even.
-  const double size = std::fabs(single);
+  const double size = std::fabs(value);
   const int exponent = std::max(size == 0 ? -1000 : std::ilogb(size), 1 - format.bias);
   const auto units = std::llrint(std::ldexp(size, format.fractionBits - exponent));
   return sign +

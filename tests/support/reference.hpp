@@ -7,7 +7,7 @@
 namespace fsdp::test {
 
 size_t widthOf(Scalar type);
-// The value of a float's bits, and the bits of the float that Tensor.to gives for a value.
+// The value of a float's bits, and the bits of the float that is nearest to a value.
 double decodeFloat(Scalar type, uint64_t bits);
 uint64_t encodeFloat(Scalar type, double value);
 // Mostly floats of like size with full mantissas, so that the order of a sum shows; now and then a

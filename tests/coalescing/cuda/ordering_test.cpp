@@ -29,6 +29,7 @@ class Ordering : public EveryGroup {};
 
 TEST_P(Ordering, RandomCallsFromAlternatingStreams) {
   std::vector<Scenario> scenarios;
+  scenarios.reserve(16);
   const uint64_t firstSeed = std::get<Queues>(GetParam()) == Queues::Shared ? 1000 : 0;
   for (uint64_t seed = 0; seed < 16; ++seed) {
     scenarios.push_back(randomScenario(firstSeed + seed, size(), {6000, false}));

@@ -11,9 +11,15 @@ def shard(tensor, size, index, dim=0):
 
 
 def cast(tensor, dtype):
-    """`Tensor.to`, but from fp64 always by way of fp32: torch versions differ in that."""
-    narrows_fp64 = tensor.dtype == torch.float64 and dtype != torch.float64
-    return (tensor.float() if narrows_fp64 else tensor).to(dtype)
+    """`Tensor.to`, but fp64 rounds once to 16 bits: some versions of torch go by way of fp32."""
+    if tensor.dtype == torch.complex128 and dtype == torch.complex32:
+        return torch.view_as_complex(cast(torch.view_as_real(tensor), torch.float16))
+    if tensor.dtype == torch.float64 and dtype in (torch.float16, torch.bfloat16):
+        info = torch.finfo(dtype)
+        size = tensor.abs().nan_to_num().clamp(info.tiny, info.max)
+        last_place = size / size.frexp().mantissa / 2 * info.eps
+        tensor = (tensor / last_place).round() * last_place
+    return tensor.to(dtype)
 
 
 def _sum_type(source, target):
