@@ -75,19 +75,19 @@ CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-22
 
 lint: $(VENV)/ready
-	$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
+	@$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DFSDP_TESTS=ON \
 		-DFSDP_UNITY_TESTS=OFF -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
 		-DCMAKE_CUDA_ARCHITECTURES=90 -DPython_EXECUTABLE=$(BIN)/python
-	echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $$(nproc) $(CLANG_TIDY) --quiet -p build/lint
+	@echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $$(nproc) $(CLANG_TIDY) --quiet -p build/lint
 	$(CLANG_TIDY) --quiet $(filter %.cu,$(CPP_FILES)) -- -std=c++20 -I. --cuda-host-only \
 		--cuda-path=$(dir $(shell command -v nvcc)).. -Wno-unknown-cuda-version
 
 format: $(VENV)/ready
-	$(CLANG_FORMAT) -i $(CPP_FILES)
+	@$(CLANG_FORMAT) -i $(CPP_FILES)
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 

@@ -138,13 +138,15 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
   CudaEngine* cuda = cudaEngineIfAny();
   if (const auto latest = cuda != nullptr ? cuda->latest() : nullptr) gpuWork.push_back(latest);
 
-  if (options.device && options.device->is_cuda()) {
+  // c10d drops options.device on the way here.
+  if (nccl_ && (!options.device_ids.empty() || boundGpu())) {
     ++collectives_;
+    if (!options.asyncOp) hostEngine_->drain();
     for (const auto& event : gpuWork) {
       event->block(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(cuda->device()));
     }
     group_.report.countCall("barrier", Report::kStock, 0);
-    return block_.track(stockFor(at::kCUDA).barrier(options));
+    return block_.track(nccl_->barrier(options));
   }
 
   // c10d sends a CPU call when no device is bound, but NCCL's users expect it to wait for the GPU.

@@ -43,8 +43,9 @@ Engine::Engine(Group& group, BackendPtr stock, at::Device device, Limits limits)
       rendezvous_(group.keysFor(c10::DeviceTypeName(device.type())), group.rank, group.size,
                   patience_) {}
 
-WorkPtr Engine::run(Request request, bool async) {
-  Job job{request.opType(), async, request.outputs(), {}};
+WorkPtr Engine::run(Request request, Timing timing) {
+  Job job{request.opType(), timing.async, request.outputs(), {}};
+  job.timeout = timing.timeout;
   job.body = [this, request = std::move(request)] { execute(request); };
   return submit(std::move(job));
 }
@@ -127,11 +128,9 @@ void Engine::open() {
     channel_ = std::move(opened);
   }
   rendezvous_.allSucceed([&] {
-    patience_->timeout = std::min(timeout_.load(), kSelfTestTimeout);
-    const auto restore = c10::make_scope_exit([&] { patience_->timeout = timeout_.load(); });
     std::string fault;
     try {
-      fault = testChannel();
+      withTimeout(std::min(timeout_.load(), kSelfTestTimeout), [&] { fault = testChannel(); });
     } catch (const GroupFailure& error) {
       fault = concat("the self-test failed: ", error.what());
     }
@@ -140,6 +139,12 @@ void Engine::open() {
   });
   channel_->setPolicy(policyOf(group_.settings));
   group_.report.stagingBytes += channel_->stagingBytes();
+}
+
+void Engine::withTimeout(std::chrono::milliseconds timeout, const std::function<void()>& body) {
+  patience_->timeout = timeout;
+  const auto restore = c10::make_scope_exit([&] { patience_->timeout = timeout_.load(); });
+  body();
 }
 
 void Engine::announce(std::string_view name) {

@@ -17,6 +17,18 @@ struct Delegation {
   Tensors inputs;
   Tensors outputs;
   std::function<WorkPtr(c10d::Backend& stock, bool async)> call;
+  std::chrono::milliseconds timeout;
+};
+
+// The part of any call's options that says how to wait for it.
+struct Timing {
+  template <class CallOptions>
+  static Timing of(const CallOptions& options) {
+    return {options.asyncOp, options.timeout};
+  }
+
+  bool async;
+  std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
 };
 
 class Engine {
@@ -26,7 +38,7 @@ class Engine {
   virtual ~Engine() = default;
 
   // `request` has been checked.
-  WorkPtr run(Request request, bool async);
+  WorkPtr run(Request request, Timing timing);
   virtual WorkPtr delegate(Delegation delegation) = 0;
   // Takes the turn of a call that failed its checks, so that peers learn of it and do not pair
   // their call with our next.
@@ -66,6 +78,8 @@ class Engine {
   WorkPtr callStock(const Delegation& delegation, bool async);
   std::shared_ptr<Channel> sharedChannel();
   void closeChannel();
+  // Runs `body` with this timeout in place of the group's.
+  void withTimeout(std::chrono::milliseconds timeout, const std::function<void()>& body);
   void abortWaits() { patience_->aborted = true; }
 
   Group& group_;

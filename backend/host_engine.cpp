@@ -21,6 +21,7 @@ class HostEngine final : public Engine {
 
   WorkPtr delegate(Delegation delegation) override {
     Job job{delegation.type, delegation.async, delegation.outputs, {}};
+    job.timeout = delegation.timeout;
     job.body = [this, delegation = std::move(delegation)] {
       // A monitored barrier has a timeout and a message of its own for ranks that do not come.
       if (delegation.name != "monitored_barrier") announce(delegation.name);
@@ -42,7 +43,14 @@ class HostEngine final : public Engine {
  private:
   HostChannel& channel() { return static_cast<HostChannel&>(*channel_); }
 
-  WorkPtr submit(Job job) override { return queue_.submit(std::move(job)); }
+  WorkPtr submit(Job job) override {
+    if (job.timeout > kNoTimeout) {
+      job.body = [this, timeout = job.timeout, body = std::move(job.body)] {
+        withTimeout(timeout, body);
+      };
+    }
+    return queue_.submit(std::move(job));
+  }
 
   std::shared_ptr<Channel> openChannel(const ChannelSettings& settings) override {
     return std::make_shared<HostChannel>(rendezvous_, poolOn(device_), settings);

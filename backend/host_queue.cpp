@@ -6,11 +6,21 @@
 #include <deque>
 
 namespace fsdp {
+namespace {
+
+// As many as Gloo has: while one is in a callback that waits for a later call, the other runs it.
+constexpr size_t kWorkers = 2;
+
+thread_local const void* servedQueue = nullptr;
+std::atomic<int64_t> unsettledCalls{0};
+
+}  // namespace
 
 struct HostQueue::State {
   struct Entry {
     std::function<void()> body;
     c10::intrusive_ptr<Work> work;
+    bool placeholder;
   };
 
   // Runs the oldest entry, and releases the lock meanwhile.
@@ -28,7 +38,6 @@ struct HostQueue::State {
   uint64_t lastRealCall = 0;
   bool running = false;
   bool closed = false;
-  std::thread::id worker;
 };
 
 class HostQueue::Work : public c10d::Work {
@@ -118,6 +127,8 @@ void HostQueue::State::runNext(std::unique_lock<std::mutex>& lock) {
     entryFinished.notify_all();
     entry.body = nullptr;
     entry.work->complete(error);
+    entry.work.reset();
+    if (!entry.placeholder) --unsettledCalls;
   }
   lock.lock();
 }
@@ -135,7 +146,7 @@ void HostQueue::State::runThrough(uint64_t count, std::unique_lock<std::mutex>& 
 void HostQueue::State::serve() {
   c10::setThreadName("fsdp_host");
   std::unique_lock lock(mutex);
-  worker = std::this_thread::get_id();
+  servedQueue = this;
   for (;;) {
     workerNeeded.wait(lock, [&] { return closed || (!running && !waiting.empty()); });
     if (closed) return;
@@ -149,18 +160,21 @@ WorkPtr HostQueue::submit(Job job) {
   std::unique_lock lock(state_->mutex);
   TORCH_CHECK_WITH(DistBackendError, !state_->closed, "fsdp: the group has been destroyed");
   const uint64_t ticket = ++state_->submitted;
-  if (!job.placeholder) state_->lastRealCall = ticket;
+  if (!job.placeholder) {
+    state_->lastRealCall = ticket;
+    ++unsettledCalls;
+  }
   auto work = c10::make_intrusive<Work>(rank_, job, state_, ticket);
-  state_->waiting.push_back({std::move(job.body), work});
+  state_->waiting.push_back({std::move(job.body), work, job.placeholder});
 
-  // A callback on our own thread may wait for the future, and then nobody else would run the call.
-  if (!job.async || state_->worker == std::this_thread::get_id()) {
+  // A callback may wait for the future, and every worker may be in such a callback.
+  if (!job.async || servedQueue == state_.get()) {
     state_->runThrough(ticket, lock);
     lock.unlock();
     if (!job.async) work->c10d::Work::wait();
     return work;
   }
-  if (!worker_.joinable()) worker_ = std::thread([state = state_] { state->serve(); });
+  while (workers_.size() < kWorkers) workers_.emplace_back([state = state_] { state->serve(); });
   lock.unlock();
   state_->workerNeeded.notify_one();
   return work;
@@ -180,16 +194,21 @@ void HostQueue::close() {
   std::unique_lock lock(state_->mutex);
   state_->closed = true;
   state_->runThrough(state_->submitted, lock);
-  std::thread worker = std::move(worker_);
+  std::vector<std::thread> workers = std::exchange(workers_, {});
   lock.unlock();
-  state_->workerNeeded.notify_one();
-  if (!worker.joinable()) return;
-  // A callback may have dropped the last reference to the group.
-  if (worker.get_id() == std::this_thread::get_id()) {
-    worker.detach();
-  } else {
-    worker.join();
+  state_->workerNeeded.notify_all();
+  for (std::thread& worker : workers) {
+    // A callback may have dropped the last reference to the group.
+    if (worker.get_id() == std::this_thread::get_id()) {
+      worker.detach();
+    } else {
+      worker.join();
+    }
   }
+}
+
+void HostQueue::awaitAll() {
+  while (unsettledCalls > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
 }
 
 }  // namespace fsdp

@@ -1,6 +1,6 @@
 // Runs a group's host calls one at a time, in the order of issue. Any thread may call it.
-// A blocking call runs on its caller's thread. An asynchronous one runs on the queue's own thread,
-// made at first need, or on a thread that comes to wait for it before that one has begun.
+// A blocking call runs on its caller's thread. An asynchronous one runs on one of the queue's own,
+// made at first need, or on a thread that comes to wait for it before it has begun.
 #pragma once
 
 #include <thread>
@@ -23,6 +23,9 @@ class HostQueue {
   // Finishes the calls so far, and refuses later ones.
   void close();
 
+  // Returns when no queue of the process has a call or a callback left to run.
+  static void awaitAll();
+
  private:
   struct State;
   class Work;
@@ -30,7 +33,7 @@ class HostQueue {
   int rank_;
   // Shared with each Work, which may outlive the queue.
   std::shared_ptr<State> state_;
-  std::thread worker_;
+  std::vector<std::thread> workers_;
 };
 
 }  // namespace fsdp

@@ -15,6 +15,8 @@ struct Job {
   std::function<void()> body;
   // Only keeps our turn, for a call that was refused. Nobody waits for it.
   bool placeholder = false;
+  // Instead of the group's, on the host. NCCL has none either.
+  std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
 };
 
 // Runs the body, and turns the lower layers' errors into PyTorch's.

@@ -14,14 +14,14 @@ at::Device deviceOf(const Tensors& tensors) {
 
 }  // namespace
 
-WorkPtr ProcessGroupFSDP::run(Request request, at::Device device, bool async,
+WorkPtr ProcessGroupFSDP::run(Request request, at::Device device, Timing timing,
                               c10::function_ref<void(Request&)> describe) {
   ++collectives_;
   checkOrRefuse(request.name(), device, [&] {
     describe(request);
     checkRequest(request, rank_, size_);
   });
-  return block_.track(engineFor(device).run(std::move(request), async));
+  return block_.track(engineFor(device).run(std::move(request), timing));
 }
 
 void ProcessGroupFSDP::checkOrRefuse(std::string_view name, at::Device device,
@@ -51,7 +51,7 @@ WorkPtr ProcessGroupFSDP::reduce_scatter_tensor_coalesced(
                       return stock.reduce_scatter_tensor_coalesced(outputs, inputs, chosen);
                     });
   }
-  return run({Collective::ReduceScatter, options.reduceOp}, deviceOf(inputs), options.asyncOp,
+  return run({Collective::ReduceScatter, options.reduceOp}, deviceOf(inputs), Timing::of(options),
              [&](Request& request) { request.items = pairUp(outputs, inputs); });
 }
 
@@ -64,7 +64,7 @@ WorkPtr ProcessGroupFSDP::reduce_scatter(Tensors& outputs, std::vector<Tensors>&
                       return stock.reduce_scatter(outputs, inputs, chosen);
                     });
   }
-  return run({Collective::ReduceScatter, options.reduceOp}, deviceOf(outputs), options.asyncOp,
+  return run({Collective::ReduceScatter, options.reduceOp}, deviceOf(outputs), Timing::of(options),
              [&](Request& request) { request.items = pairUp(outputs, inputs); });
 }
 
@@ -77,19 +77,19 @@ WorkPtr ProcessGroupFSDP::_allgather_base(at::Tensor& output, at::Tensor& input,
 
 WorkPtr ProcessGroupFSDP::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                           const c10d::AllgatherOptions& options) {
-  return run({Collective::AllGather}, deviceOf(inputs), options.asyncOp,
+  return run({Collective::AllGather}, deviceOf(inputs), Timing::of(options),
              [&](Request& request) { request.items = pairUp(inputs, outputs); });
 }
 
 WorkPtr ProcessGroupFSDP::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
-  return run({Collective::AllGather}, deviceOf(inputs), options.asyncOp,
+  return run({Collective::AllGather}, deviceOf(inputs), Timing::of(options),
              [&](Request& request) { request.items = pairUp(inputs, outputs); });
 }
 
 WorkPtr ProcessGroupFSDP::allgather_coalesced(std::vector<Tensors>& outputsByRank, Tensors& inputs,
                                               const c10d::AllgatherOptions& options) {
-  return run({Collective::AllGather}, deviceOf(inputs), options.asyncOp, [&](Request& request) {
+  return run({Collective::AllGather}, deviceOf(inputs), Timing::of(options), [&](Request& request) {
     std::vector<Tensors> outputs(inputs.size());
     for (const Tensors& ofRank : outputsByRank) {
       TORCH_CHECK_VALUE(ofRank.size() == inputs.size(), "each rank's list of outputs must have ",
@@ -125,7 +125,7 @@ WorkPtr ProcessGroupFSDP::allreduce_coalesced(Tensors& tensors,
                                                  : stock.allreduce_coalesced(tensors, chosen);
                     });
   }
-  return run({Collective::AllReduce, options.reduceOp}, device, options.asyncOp,
+  return run({Collective::AllReduce, options.reduceOp}, device, Timing::of(options),
              [&](Request& request) { request.items = pairUp(Tensors(tensors.size()), tensors); });
 }
 

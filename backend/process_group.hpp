@@ -19,13 +19,17 @@ class ProcessGroupFSDP final : public c10d::Backend {
                    Splitter splitter);
 
   // What `fsdp_backend` calls. `describe` fills in the items, and may raise for bad arguments.
-  WorkPtr run(Request request, at::Device device, bool async,
+  WorkPtr run(Request request, at::Device device, Timing timing,
               c10::function_ref<void(Request&)> describe);
   at::Tensor empty(at::IntArrayRef sizes, const at::TensorOptions& options);
   void registerTensors(Tensors tensors);
   const Report& report();
   const Settings& settings() const { return group_.settings; }
   const BackendPtr& nccl() const { return nccl_; }
+  // NCCL's, since c10d does not tell the backend of a split group.
+  std::optional<at::Device> boundGpu() const {
+    return nccl_ ? nccl_->getBoundDeviceId() : std::nullopt;
+  }
 
   // Ours.
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
@@ -120,7 +124,8 @@ class ProcessGroupFSDP final : public c10d::Backend {
       chosen.asyncOp = async;
       return call(stock, chosen);
     };
-    return delegate({name, type, options.asyncOp, inputs, std::move(outputs), withOptions});
+    return delegate(
+        {name, type, options.asyncOp, inputs, std::move(outputs), withOptions, options.timeout});
   }
   WorkPtr pointToPoint(std::string_view name, const Tensors& tensors,
                        std::function<WorkPtr()> call);

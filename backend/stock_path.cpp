@@ -94,15 +94,13 @@ class StockCall {
   }
 
  private:
+  // From nothing that may differ between ranks, such as the kind of their factors.
   bool isNative(const Item& item) const {
     const at::ScalarType type = item.full[0].scalar_type();
     if (type == at::kShort || type == at::kBool || item.listed) return false;
     const Reduction reduction = request_.reduction();
     if (reduction >= Reduction::Min) return !at::isFloatingType(type);
-    if (reduction == Reduction::PremulSum) {
-      return item.full[0].is_cuda() && !request_.factor().tensor.defined() && type != at::kBFloat16;
-    }
-    return reduction != Reduction::Avg || item.full[0].is_cuda();
+    return reduction == Reduction::Sum || item.full[0].is_cuda();
   }
 
   c10d::ReduceOp plainOp() const {

@@ -5,6 +5,7 @@
 
 #include "backend/allocator.hpp"
 #include "backend/cuda/gpu.hpp"
+#include "backend/host_queue.hpp"
 #include "backend/process_group.hpp"
 #include "python/arguments.hpp"
 #include "symm_mem/host_provider.hpp"
@@ -30,7 +31,7 @@ WorkPtr runCollective(ProcessGroupFSDP& group, Request request, const Arguments&
                       bool async) {
   const py::gil_scoped_release noGil;
   request.standard = false;
-  WorkPtr work = group.run(std::move(request), arguments.device(), async,
+  WorkPtr work = group.run(std::move(request), arguments.device(), {async},
                            [&](Request& described) { arguments.fillIn(described); });
   return async ? work : nullptr;
 }
@@ -87,7 +88,7 @@ void bindGroup(py::module_& module) {
       }))
       .def_property_readonly("_options", &ProcessGroupFSDP::getBackendOptions)
       .def_property_readonly("_nccl", &ProcessGroupFSDP::nccl)
-      .def_property_readonly("_bound_device", &ProcessGroupFSDP::getBoundDeviceId)
+      .def_property_readonly("_bound_device", &ProcessGroupFSDP::boundGpu)
       .def("_reduce_scatter",
            [](ProcessGroupFSDP& group, py::handle outputs, py::handle inputs, py::handle op,
               py::handle scale, py::handle dim, bool accumulate, bool async) {
@@ -120,6 +121,7 @@ PYBIND11_MODULE(_C, module) {
   fsdp::bindOptions(module);
   fsdp::bindGroup(module);
   module.def("set_ucx_directory", fsdp::setUcxDirectory);
+  module.def("await_host_calls", fsdp::HostQueue::awaitAll, fsdp::WithoutGil());
   module.def("host_provider", [] { return fsdp::hostProvider().name; });
   module.attr("built_with_cuda") = fsdp::kBuiltWithCuda;
 }

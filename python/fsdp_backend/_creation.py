@@ -22,7 +22,7 @@ class _Group:
     name: Any
     global_ranks: list[int]
     timeout: timedelta
-    # The torch.distributed.ProcessGroup under construction, in releases that pass it.
+    # The torch.distributed.ProcessGroup under construction, from which NCCL takes its device.
     owner: dist.ProcessGroup | None = None
 
     def describe_in(self, options: Backend.Options) -> None:
@@ -57,13 +57,18 @@ def split_backend(
     """The backend calls this on the members of a group that is split off it."""
     inherited = parent._options
     parent_ranks = inherited.global_ranks_in_group or range(parent.size())
+    rank = ranks.index(parent.rank())
+    # c10d makes the real one later. NCCL reads only the device from it.
+    owner = dist.ProcessGroup(store, rank, len(ranks))
+    owner.bound_device_id = parent._bound_device
     group = _Group(
         store,
-        ranks.index(parent.rank()),
+        rank,
         len(ranks),
         requested.group_name,
-        [parent_ranks[rank] for rank in ranks],
+        [parent_ranks[member] for member in ranks],
         requested._timeout,
+        owner,
     )
     options = copy_of(requested if isinstance(requested, native.Options) else inherited)
     nccl_options = requested if _is_for_nccl(requested) else getattr(parent._nccl, "options", None)
@@ -109,7 +114,7 @@ def _create_nccl(group: _Group, options: Any) -> Backend:
     request.group_id = group.name
     request.global_ranks_in_group = group.global_ranks
     request.timeout = group.timeout
-    if group.owner is not None:
+    if group.owner is not None and hasattr(request, "process_group"):
         request.process_group = group.owner
     nccl: Backend = plugin.creator_fn(request, options)
     return nccl

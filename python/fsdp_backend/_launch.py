@@ -127,6 +127,9 @@ def choose_layout(parser: argparse.ArgumentParser, flags: argparse.Namespace) ->
 
 def launch(main: RankMain, layout: Layout) -> int:
     """Runs `main`, which must be picklable, on every rank. Returns the exit status."""
+    if layout.device_type == "cpu":
+        # Later releases connect NCCL as a group is made, which fails if ranks outnumber GPUs.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if dist.is_torchelastic_launched():
         store, index, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
         return _run_rank(main, layout, store, index, local_index=int(os.environ["LOCAL_RANK"]))

@@ -1,9 +1,19 @@
 """Registers the name "fsdp" with torch.distributed."""
 
+import atexit
+import os
+
 import torch.distributed as dist
 
 from fsdp_backend._creation import create_backend
-from fsdp_backend._name_checks import widen_name_checks
+from fsdp_backend._native import native
+from fsdp_backend._torch_patches import patch_torch
+
+
+def _finish_host_calls(pid: int) -> None:
+    """A thread that needs the GIL while Python shuts down would abort the process."""
+    if os.getpid() == pid:  # a forked child has none of our threads
+        native.await_host_calls()
 
 
 def register_backend() -> None:
@@ -13,4 +23,5 @@ def register_backend() -> None:
     dist.Backend.register_backend(
         "fsdp", create_backend, extended_api=True, devices=["cpu", "cuda"]
     )
-    widen_name_checks()
+    patch_torch()
+    atexit.register(_finish_host_calls, os.getpid())

@@ -208,3 +208,17 @@ def test_autograd_modes_do_not_matter_to_another_thread(rank, mode):
         call.inputs, call.outputs = [source.t()], [rank.empty((4, 3)).t()]
         call.check("either", async_op=True)
     assert not call.outputs[0].requires_grad
+
+
+@pytest.mark.host_only("a CUDA future is complete at once")
+@on_ranks(2, paths=OUR_PATHS)
+def test_a_callback_may_wait_for_a_later_call(rank):
+    calls = [ReduceScatter(rank, Entry((5000,)), seed=seed) for seed in range(2)]
+    calls[0].check()
+    with rank.expect(reduce_scatter=2):
+        with ahead_of_peers(rank):
+            first, second = (call.issue(async_op=True).get_future() for call in calls)
+            chained = first.then(lambda _: second.wait())
+        chained.wait()
+    for call in calls:
+        call.verify()

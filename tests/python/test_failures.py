@@ -69,6 +69,19 @@ def test_a_timeout_in_a_groups_first_call_names_the_rank_too(rank):
 
 @raises_on_host
 @on_ranks(2, fresh=True)
+def test_a_calls_own_timeout_replaces_the_groups(rank):
+    member = rank.in_new_group()
+    check_group_works(member)
+    options = dist.AllreduceOptions()
+    options.timeout = timedelta(milliseconds=300)
+    if rank.index == 0:
+        with refused(member, dist.DistBackendError, "after 300 ms", naming_rank(1)):
+            member.group.allreduce([torch.ones(1)], options).wait()
+    check_group_works(rank)
+
+
+@raises_on_host
+@on_ranks(2, fresh=True)
 def test_delegated_calls_keep_the_groups_timeout(rank):
     def time_out(member, call):
         with pytest.raises(RuntimeError, match=TIMED_OUT):

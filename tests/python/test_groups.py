@@ -3,7 +3,10 @@
 import inspect
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -137,3 +140,26 @@ def test_both_dimensions_of_a_mesh(rank):
     with row.expect(), column.expect(all_gather=1):
         wide = tensor.redistribute(placements=[Replicate(), Shard(0)]).to_local() * 1
     assert_same(wide.chunk(2, dim=1)[y], part)
+
+
+@pytest.mark.host_only("NCCL splits only a group that is bound to a device")
+@on_ranks(2, backend="cuda:fsdp,cpu:gloo")
+def test_a_group_beside_gloo_splits(rank):
+    child = dist.group.WORLD.split_group([0, 1], group_name="both")
+    gathered = torch.empty(2)
+    with rank.within(child, [0, 1]).expect(all_gather=1):
+        fb.all_gather(gathered, torch.tensor([rank.index + 1.0]), group=child)
+    child.allreduce([gathered]).wait()
+    assert gathered.tolist() == [2, 4]
+
+
+@on_ranks(2)
+def test_a_sharded_tensor_gathers(rank):
+    devices = [None] * rank.size
+    dist.all_gather_object(devices, str(rank.device))
+    spec = ChunkShardingSpec(0, [f"rank:{index}/{name}" for index, name in enumerate(devices)])
+    sharded = sharded_tensor.zeros(spec, 2, 3)
+    sharded.local_tensor().fill_(rank.index + 1)
+    whole = torch.empty(2, 3, device=rank.device) if rank.index == 0 else None
+    sharded.gather(0, whole)
+    assert whole is None or whole.tolist() == [[1] * 3, [2] * 3]

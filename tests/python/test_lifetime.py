@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 import fsdp_backend as fb
 from harness import ALL_PATHS, OUR_PATHS, each, on_ranks, surface
-from harness.calls import Entry, ReduceScatter, check_group_works
+from harness.calls import Entry, ReduceScatter, ahead_of_peers, check_group_works
 from harness.processes import describe
 
 
@@ -90,9 +91,18 @@ def exit_without_destroy(rank):
     raise SystemExit(0)
 
 
-def test_exit_without_destroy(launcher):
+def exit_during_a_callback(rank):
+    check_group_works(rank)
+    with ahead_of_peers(rank):
+        work = ReduceScatter(rank, Entry((1000,))).issue(async_op=True)
+        work.get_future().then(lambda _: [time.sleep(0.01) for _ in range(200)])
+    raise SystemExit(0)
+
+
+@each("leave", [exit_without_destroy, exit_during_a_callback])
+def test_exit_without_destroy(launcher, leave):
     with launcher.fresh(2, cold=True) as ranks:
-        outcomes = ranks.attempt(exit_without_destroy, seconds=120)
+        outcomes = ranks.attempt(leave, seconds=120)
     assert all(outcome.exited_cleanly for outcome in outcomes), describe(outcomes)
 
 

@@ -1,0 +1,108 @@
+"""Mends the few places where torch.distributed assumes that a backend is one of its own.
+
+Each replacement leaves the groups of other backends as they would be without this package.
+"""
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+
+from fsdp_backend._process_group import ProcessGroupFSDP, find_backend
+
+_Function = Callable[..., Any]
+
+
+def _backend_if_ours(group: object) -> ProcessGroupFSDP | None:
+    group = c10d._get_default_group() if group is None else group
+    return find_backend(group) if isinstance(group, dist.ProcessGroup) else None
+
+
+def _default_timeout(original: _Function, backend: str) -> Any:
+    """A job that moves over from NCCL keeps NCCL's timeout."""
+    ours = any(part.split(":")[-1] == "fsdp" for part in str(backend).split(","))
+    return original(dist.Backend.NCCL if ours and dist.is_nccl_available() else backend)
+
+
+def _set_timeout(original: _Function, timeout: timedelta, group: Any = None) -> Any:
+    backend = _backend_if_ours(group)
+    if backend is None:
+        return original(timeout, group)
+    (group or c10d._get_default_group()).set_timeout(timeout)
+    return backend.set_timeout(timeout)
+
+
+def _monitored_barrier(
+    original: _Function, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+) -> Any:
+    backend: Any = _backend_if_ours(group)
+    if backend is None:
+        return original(group, timeout, wait_all_ranks)
+    if isinstance(timeout, int | float):
+        timeout = timedelta(seconds=timeout)
+    return backend.monitored_barrier(timeout or backend._options._timeout, wait_all_ranks)
+
+
+def _all_gather_base_backward(original: _Function, context: Any, gradient: torch.Tensor) -> Any:
+    backend = _backend_if_ours(context.group)
+    if backend is None:
+        return original(context, gradient)
+    shard = gradient.new_empty(gradient.size(0) // backend.size(), *gradient.shape[1:])
+    reduced = differentiable._Reduce_Scatter.apply(
+        dist.ReduceOp.SUM, context.group, shard, *gradient.chunk(backend.size())
+    )
+    return None, reduced, None
+
+
+def _preferred_device(original: _Function, sharded: Any) -> Any:
+    backend = _backend_if_ours(sharded._process_group)
+    has_no_gpu = backend is not None and backend._nccl is None
+    return torch.device("cpu") if has_no_gpu else original(sharded)
+
+
+def _new_group(original: _Function, *args: Any, **kwargs: Any) -> Any:
+    """Completes a group that has a backend for each device, such as "cuda:fsdp,cpu:gloo"."""
+    group, store = original(*args, **kwargs)
+    if not isinstance(group, dist.ProcessGroup):
+        return group, store
+    backends = [group._get_backend(device) for device in group._device_types]
+    backends = [getattr(backend, "wrapped_pg", backend) for backend in backends]
+    gloo = next((one for one in backends if isinstance(one, dist.ProcessGroupGloo)), None)
+    ours = find_backend(group) is not None
+    # Gloo can split a group whose ranks it was not told only if it is the process's first Gloo.
+    if ours and gloo is not None and not gloo.options.global_ranks_in_group:
+        gloo.options.global_ranks_in_group = list(range(group.size()))
+    # Once any plugin is registered, torch 2.11 leaves such groups without a default backend.
+    if group._get_backend_name() == "undefined" and (ours or gloo is not None):
+        kinds = dist.ProcessGroup.BackendType
+        group._set_default_backend(kinds.CUSTOM if ours else kinds.GLOO)
+    return group, store
+
+
+def _wrap(original: _Function, replacement: _Function) -> _Function:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    return wrapper
+
+
+def patch_torch() -> None:
+    patches: list[tuple[list[object], str, _Function]] = [
+        ([c10d], "_new_process_group_helper", _new_group),
+        ([c10d], "_get_default_timeout", _default_timeout),
+        ([c10d], "_set_pg_timeout", _set_timeout),
+        ([c10d, dist], "monitored_barrier", _monitored_barrier),
+        ([differentiable._AllGatherBase], "backward", _all_gather_base_backward),
+        ([ShardedTensor], "_get_preferred_device", _preferred_device),
+    ]
+    for owners, name, replacement in patches:
+        for owner in owners:
+            if hasattr(owner, name):
+                setattr(owner, name, _wrap(getattr(owner, name), replacement))
