@@ -15,9 +15,14 @@ if(TORCH_VERSION VERSION_LESS 2.11)
 endif()
 message(STATUS "fsdp-backend: torch ${TORCH_VERSION}")
 
+# Conda keeps the headers outside the package.
+python_query(torch_includes "
+import os
+from torch.utils.cpp_extension import include_paths
+print(*filter(os.path.isdir, include_paths()), sep=';')")
+
 add_library(fsdp::torch INTERFACE IMPORTED)
-target_include_directories(fsdp::torch INTERFACE
-  "${TORCH_ROOT}/include" "${TORCH_ROOT}/include/torch/csrc/api/include")
+target_include_directories(fsdp::torch INTERFACE ${torch_includes})
 target_compile_definitions(fsdp::torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
 target_link_libraries(fsdp::torch INTERFACE
   "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so")
