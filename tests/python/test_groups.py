@@ -105,8 +105,8 @@ def test_a_split_keeps_the_parents_options(rank):
     assert fb.report(child)["memory"]["staging_bytes"] <= SMALL_STAGING
 
 
-# Until it gained its `backend` argument, this function refused a group with no bound GPU.
-SPLITS_ON_THE_CPU = "backend" in inspect.signature(dist.split_group).parameters
+# Earlier releases refuse a group with no bound GPU, whatever its backend.
+SPLITS_ON_THE_CPU = "No device associated" not in inspect.getsource(dist.split_group)
 where_torch_can_split = (lambda test: test) if SPLITS_ON_THE_CPU else pytest.mark.cuda_only
 
 
