@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -143,3 +145,20 @@ def test_our_group_under_a_stock_default_group(rank):
     for call in (fb.report, fb.register, lambda: fb.all_gather(tensor, tensor[:1])):
         with pytest.raises(ValueError, match="fsdp"):
             call()
+
+
+@pytest.mark.skipif(
+    not hasattr(dist.Backend, "_ensure_backend_registered"),
+    reason="this torch has no entry points for backends",
+)
+def test_the_name_is_found_without_the_import():
+    program = """
+import torch, torch.distributed as dist
+dist.init_process_group("fsdp", store=dist.HashStore(), rank=0, world_size=1)
+dist.all_reduce(torch.ones(2))
+import fsdp_backend
+assert list(fsdp_backend.report()["paths"]["all_reduce"]) == ["staged"]
+dist.destroy_process_group()
+"""
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=120)

@@ -109,6 +109,14 @@ def test_a_sum_of_negative_zeros_keeps_its_sign(rank):
     assert_same(reduce_scatter(rank, filled(-0.0)), filled(-0.0))
 
 
+@on_ranks(2, paths=OUR_PATHS)
+@each("op", ["MIN", "MAX"])
+@each("zeros", [(0.0, -0.0), (-0.0, 0.0)])
+def test_of_two_equal_values_the_lower_ranks_is_kept(rank, op, zeros):
+    result = reduce_scatter(rank, filled(zeros[rank.index]), op=getattr(dist.ReduceOp, op))
+    assert_same(result, filled(zeros[0]))
+
+
 @on_ranks(3, paths=ALL_PATHS)
 def test_integers_are_summed_in_int64(rank):
     row = filled(120 + rank.index, torch.int8)

@@ -34,6 +34,11 @@ def _number(value, dtype):
     return torch.tensor(value, dtype=dtype)
 
 
+def _choose(beats):
+    """Unlike `torch.minimum`, this says which of 0.0 and -0.0 is kept: the earlier."""
+    return lambda sofar, term: torch.where(beats(term, sofar) | term.isnan(), term, sofar)
+
+
 def reduce(terms, dtype=None, op="SUM", scale=1.0, factors=None, old=None):
     """round(scale * (x0 + x1 + ...) [+ old]), where `terms` holds one tensor per rank."""
     dtype = dtype or terms[0].dtype
@@ -47,7 +52,7 @@ def reduce(terms, dtype=None, op="SUM", scale=1.0, factors=None, old=None):
     terms = [term.to(wide) for term in terms]
     if op == "PREMUL_SUM":
         terms = [term * _number(f, wide) for term, f in zip(terms, factors, strict=True)]
-    combine = {"MIN": torch.minimum, "MAX": torch.maximum}.get(op, torch.add)
+    combine = {"MIN": _choose(torch.lt), "MAX": _choose(torch.gt)}.get(op, torch.add)
     total = terms[0]
     for term in terms[1:]:
         total = combine(total, term)
