@@ -68,7 +68,7 @@ test-host-only: $(VENV)/ready
 test-gpu:
 	$(PYTHON) -m $(INSTALL) --no-index --upgrade --target build/gpu/site . \
 		-Cbuild-dir=build/gpu/objects "-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=$(ARCHS)"
-	PYTHONPATH=$(abspath build/gpu/site) $(PYTHON) -m pytest --device cuda $(PYTEST_ARGS)
+	PYTHONPATH=$(abspath build/gpu/site) $(PYTHON) -m pytest --device=cuda $(PYTEST_ARGS)
 
 CPP_FILES = $(shell git ls-files '*.cpp' '*.hpp' '*.cu')
 CLANG_FORMAT ?= clang-format-14
