@@ -59,7 +59,7 @@ class HostQueue::Work : public c10d::Work {
     return true;
   }
 
-  // Gives up waiting, and not the call: peers depend on that.
+  // One call cannot be withdrawn, as peers depend on it. Aborting the group ends it.
   void abort() override {}
 
   std::vector<at::Tensor> result() override { return outputs_; }

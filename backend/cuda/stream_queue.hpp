@@ -26,7 +26,6 @@ class StreamQueue {
 
   WorkPtr submit(Job job);
   c10::Stream currentStream() const;
-  c10::Stream ownStream() const { return ownStream_; }
   // The end of the latest call; null before the first.
   const std::shared_ptr<c10::Event>& latest() const { return latest_; }
   const std::shared_ptr<LateFailure>& failure() const { return failure_; }

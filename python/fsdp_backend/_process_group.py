@@ -1,6 +1,6 @@
 """The backend's Python face: what c10d and wrappers expect of a backend beyond its C++ methods."""
 
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,7 @@ from fsdp_backend._native import native
 from fsdp_backend.options import copy_of
 
 ProcessGroupFSDP = native.ProcessGroupFSDP
+_Backend = TypeVar("_Backend")
 
 
 def _skip_nocolor_split(backend: ProcessGroupFSDP, device: torch.device) -> None:
@@ -37,13 +38,13 @@ for _name, _member in _ADDITIONS.items():
     setattr(ProcessGroupFSDP, _name, _member)
 
 
-def find_backend(group: dist.ProcessGroup) -> ProcessGroupFSDP | None:
-    """The group's backend if it is ours, for either kind of device."""
+def find_backend(group: dist.ProcessGroup, kind: type[_Backend]) -> _Backend | None:
+    """The group's backend of this class, for either kind of device."""
     for device in group._device_types:
         backend = group._get_backend(device)
         # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
         backend = getattr(backend, "wrapped_pg", backend)
-        if isinstance(backend, ProcessGroupFSDP):
+        if isinstance(backend, kind):
             return backend
     return None
 
@@ -53,7 +54,7 @@ def backend_of(group: dist.ProcessGroup | None) -> ProcessGroupFSDP:
         group = dist.distributed_c10d._get_default_group()
     if cast(object, group) == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("fsdp: this rank is not a member of the group")
-    backend = find_backend(group)
+    backend = find_backend(group, ProcessGroupFSDP)
     if backend is None:
         raise ValueError(
             f'fsdp: the group has the backend "{dist.get_backend(group)}"; make it with "fsdp"'

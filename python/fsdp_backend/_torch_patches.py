@@ -21,7 +21,7 @@ _Function = Callable[..., Any]
 
 def _backend_if_ours(group: object) -> ProcessGroupFSDP | None:
     group = c10d._get_default_group() if group is None else group
-    return find_backend(group) if isinstance(group, dist.ProcessGroup) else None
+    return find_backend(group, ProcessGroupFSDP) if isinstance(group, dist.ProcessGroup) else None
 
 
 def _default_timeout(original: _Function, backend: str) -> Any:
@@ -71,10 +71,8 @@ def _new_group(original: _Function, *args: Any, **kwargs: Any) -> Any:
     group, store = original(*args, **kwargs)
     if not isinstance(group, dist.ProcessGroup):
         return group, store
-    backends = [group._get_backend(device) for device in group._device_types]
-    backends = [getattr(backend, "wrapped_pg", backend) for backend in backends]
-    gloo = next((one for one in backends if isinstance(one, dist.ProcessGroupGloo)), None)
-    ours = find_backend(group) is not None
+    gloo = find_backend(group, dist.ProcessGroupGloo)
+    ours = find_backend(group, ProcessGroupFSDP) is not None
     # Gloo can split a group whose ranks it was not told only if it is the process's first Gloo.
     if ours and gloo is not None and not gloo.options.global_ranks_in_group:
         gloo.options.global_ranks_in_group = list(range(group.size()))
