@@ -34,7 +34,9 @@ int64_t agree(c10d::Backend& gloo, const Settings& settings) {
       {"pool_limit", settings.poolLimit},
       {"sm_limit", settings.smLimit},
       {"strict", settings.strict},
-      {"path", static_cast<int64_t>(settings.path)}};
+      {"path", static_cast<int64_t>(settings.path)},
+      {"attach", settings.attach},
+      {"verify", settings.verify}};
   std::random_device random;
   std::vector<int64_t> values{int64_t{random()} << 30 ^ random()};
   for (const auto& [name, value] : fields) values.insert(values.end(), {value, -value});

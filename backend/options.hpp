@@ -13,6 +13,8 @@ struct Settings {
   int smLimit = 16;
   bool strict = false;
   PathChoice path = PathChoice::Auto;
+  bool attach = true;
+  int64_t verify = 0;  // how many calls to check
 };
 
 struct Options : c10d::Backend::Options, Settings {

@@ -24,7 +24,7 @@ class ProcessGroupFSDP final : public c10d::Backend {
   at::Tensor empty(at::IntArrayRef sizes, const at::TensorOptions& options);
   void registerTensors(Tensors tensors);
   const Report& report();
-  const Settings& settings() const { return group_.settings; }
+  Group& group() { return group_; }
   const BackendPtr& nccl() const { return nccl_; }
   // NCCL's, since c10d does not tell the backend of a split group.
   std::optional<at::Device> boundGpu() const {

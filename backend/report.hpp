@@ -16,9 +16,9 @@ class Report {
     uint64_t calls = 0;
     uint64_t bytes = 0;
   };
-  // Names are in static storage.
+  // A call's names are in static storage. A fallback's may come from Python, so they are copied.
   using Paths = std::map<std::string_view, std::map<std::string_view, Tally>>;
-  using Fallbacks = std::map<std::pair<std::string_view, std::string>, uint64_t>;
+  using Fallbacks = std::map<std::pair<std::string, std::string>, uint64_t>;
 
   static constexpr std::string_view kDirect = "direct";
   static constexpr std::string_view kStaged = "staged";
@@ -33,7 +33,7 @@ class Report {
 
   void countFallback(std::string_view op, const std::string& reason) {
     const std::lock_guard lock(mutex_);
-    fallbacks_[{op, reason}] += 1;
+    fallbacks_[{std::string(op), reason}] += 1;
   }
 
   Paths paths() const {
@@ -48,6 +48,7 @@ class Report {
 
   std::atomic<uint64_t> stagingBytes{0};
   std::atomic<uint64_t> copiedBytes{0};
+  std::atomic<uint64_t> verifiedCalls{0};
 
  private:
   mutable std::mutex mutex_;

@@ -56,7 +56,7 @@ py::dict reportOf(ProcessGroupFSDP& group) {
   const Pool::Usage pool = poolUsage();
   const py::dict memory("staging_bytes"_a = report.stagingBytes.load(),
                         "pool_bytes"_a = pool.reservedBytes, "pool_used_bytes"_a = pool.usedBytes,
-                        "pool_limit_bytes"_a = group.settings().poolLimit,
+                        "pool_limit_bytes"_a = group.group().settings.poolLimit,
                         "copied_bytes"_a = report.copiedBytes.load());
   return py::dict("paths"_a = paths, "fallbacks"_a = fallbacks, "memory"_a = memory);
 }
@@ -74,7 +74,9 @@ void bindOptions(py::module_& module) {
       .def_readwrite("_pool_limit", &Options::poolLimit)
       .def_readwrite("_sm_limit", &Options::smLimit)
       .def_readwrite("_strict", &Options::strict)
-      .def_readwrite("_path", &Options::path);
+      .def_readwrite("_path", &Options::path)
+      .def_readwrite("_attach", &Options::attach)
+      .def_readwrite("_verify", &Options::verify);
 }
 
 void bindGroup(py::module_& module) {
@@ -110,6 +112,12 @@ void bindGroup(py::module_& module) {
           },
           WithoutGil())
       .def("_register", &ProcessGroupFSDP::registerTensors, WithoutGil())
+      .def("_count_fallback",
+           [](ProcessGroupFSDP& backend, const std::string& op, const std::string& reason) {
+             backend.group().report.countFallback(op, reason);
+           })
+      .def("_fall_back", [](ProcessGroupFSDP& backend, const std::string& op,
+                            const std::string& reason) { backend.group().fallBack(op, reason); })
       .def("_report", reportOf);
 }
 

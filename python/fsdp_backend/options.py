@@ -17,6 +17,9 @@ _SWITCHES = {
 _LEAST_STAGING = 64 << 10
 _LARGEST_SIZE = 1 << 48
 _MOST_SMS = 128
+# What `verify=on` checks: a few steps of a large model.
+_CALLS_TO_VERIFY = 1000
+_MOST_CALLS = (1 << 63) - 1
 
 _Value = TypeVar("_Value")
 
@@ -56,6 +59,14 @@ def _parse_switch(text: str) -> bool:
     if text.lower() not in _SWITCHES:
         raise ValueError(f"{text!r} is not a switch such as 1, 0, true, false, on or off")
     return _SWITCHES[text.lower()]
+
+
+def _parse_verify(text: str) -> int:
+    if text.isdecimal():
+        return min(int(text), _MOST_CALLS)
+    if text.lower() not in _SWITCHES:
+        raise ValueError(f"{text!r} is not a number of calls such as 100, or on or off")
+    return _CALLS_TO_VERIFY if _SWITCHES[text.lower()] else 0
 
 
 def _parse_path(text: str) -> native.Path:
@@ -101,6 +112,8 @@ class Options(native.Options):
     sm_limit: _Field[int] = _Field(_parse_sm_limit)
     strict: _Field[bool] = _Field(_parse_switch)
     path: _Field[str] = _Field(_parse_path, lambda path: path.name)
+    attach: _Field[bool] = _Field(_parse_switch)
+    verify: _Field[int] = _Field(_parse_verify)
 
     def __init__(self, **values: object) -> None:
         super().__init__()
