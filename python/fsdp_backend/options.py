@@ -92,13 +92,16 @@ class _Field(Generic[_Value]):
         return self._show(getattr(options, f"_{self._name}"))
 
     def __set__(self, options: "Options", value: object) -> None:
-        self.assign(options, value, source=f"option {self._name}")
+        trial = copy_of(options)
+        self.assign(trial, value)
+        _check_combination(trial)
+        self.assign(options, value)
 
-    def assign(self, options: "Options", value: object, source: str) -> None:
+    def assign(self, options: "Options", value: object, origin: str = "") -> None:
         try:
             setattr(options, f"_{self._name}", self._parse(str(value).strip()))
         except ValueError as error:
-            raise ValueError(f"fsdp: {source}: {error}") from None
+            raise ValueError(f"fsdp: option {self._name}{origin}: {error}") from None
 
 
 class Options(native.Options):
@@ -128,11 +131,12 @@ class Options(native.Options):
                     f"fsdp: {variable} is not an option; {_suggest(variable, variables)}"
                 )
             if text.strip() and name not in given:
-                _FIELDS[name].assign(self, text, source=f"option {name}, from {variable}")
+                _FIELDS[name].assign(self, text, origin=f", from {variable}")
         for name in values:
             _check_known(name)
         for name, value in given.items():
-            setattr(self, name, value)
+            _FIELDS[name].assign(self, value)
+        _check_combination(self)
 
     def __setattr__(self, name: str, value: object) -> None:
         if not hasattr(native.Options, name):
@@ -155,6 +159,15 @@ _FIELDS = {name: field for name, field in vars(Options).items() if isinstance(fi
 def _check_known(name: str) -> None:
     if name not in _FIELDS:
         raise ValueError(f"fsdp: {name} is not an option; {_suggest(name, _FIELDS)}")
+
+
+def _check_combination(options: Options) -> None:
+    """Refuses only what cannot work. An option that another makes idle is harmless."""
+    if options.path == "direct" and options.pool_limit == 0:
+        raise ValueError(
+            "fsdp: the option path=direct needs symmetric memory, but pool_limit=0 allows none; "
+            "change one of them, or its FSDP_BACKEND_ variable"
+        )
 
 
 def copy_of(options: native.Options) -> Options:

@@ -1,5 +1,6 @@
 """`fb.Options`, its environment variables, and what each option does."""
 
+import dataclasses
 import os
 from unittest import mock
 
@@ -44,10 +45,21 @@ def test_sizes_in_every_spelling(rank):
 @on_ranks(1)
 def test_switches_in_every_spelling(rank):
     for state, texts in ((True, "1 true on yes"), (False, "0 false off no")):
-        assert fb.Options(strict=state).strict is state
-        for text in texts.split():
-            with variables(strict=text):
-                assert fb.Options().strict is state
+        for text in (state, int(state), *texts.split(), *texts.title().split()):
+            with variables(strict=text, attach=text):
+                from_variables = fb.Options()
+            for options in (from_variables, fb.Options(strict=text, attach=text)):
+                assert options.strict is options.attach is state
+
+
+@on_ranks(1)
+def test_verify_is_a_count_or_a_switch(rank):
+    spellings = {0: (0, False, "off", "No"), 1: (1, "1"), 25: (" 25",), 1000: (True, "On", "true")}
+    for count, texts in spellings.items():
+        for text in texts:
+            assert fb.Options(verify=text).verify == count
+            with variables(verify=text):
+                assert fb.Options().verify == count
 
 
 @on_ranks(1)
@@ -58,6 +70,8 @@ def test_a_wrong_value_names_its_option_or_variable(rank):
         "sm_limit": [0, 129, "many"],
         "strict": ["perhaps"],
         "path": ["fastest"],
+        "attach": ["2"],
+        "verify": [-1, 2.5, "always"],
     }
     for name, values in wrong.items():
         for value in values:
@@ -67,9 +81,62 @@ def test_a_wrong_value_names_its_option_or_variable(rank):
                 variable = f"FSDP_BACKEND_{name.upper()}"
                 with variables(**{name: value}), pytest.raises(ValueError, match=variable):
                     fb.Options()
-    with pytest.raises((TypeError, ValueError), match="stagging_size"):
-        fb.Options(stagging_size=MIB)
     assert [fb.Options(sm_limit=limit).sm_limit for limit in (1, 128)] == [1, 128]
+
+
+@on_ranks(1)
+def test_an_unknown_name_suggests_the_nearest(rank):
+    for typed, meant in {"stagging_size": "staging_size", "atach": "attach"}.items():
+        with pytest.raises(ValueError, match=f"{typed} .* did you mean {meant}"):
+            fb.Options(**{typed: 1})
+        with pytest.raises(ValueError, match=f"{typed} .* did you mean {meant}"):
+            setattr(fb.Options(), typed, 1)
+        suggestion = f"did you mean FSDP_BACKEND_{meant.upper()}"
+        with variables(**{typed: 1}), pytest.raises(ValueError, match=suggestion):
+            fb.Options()
+    with pytest.raises(ValueError, match=r"choose from .*verify"):
+        fb.Options(zzz=1)
+
+
+@on_ranks(1)
+def test_a_combination_that_cannot_work_is_refused_by_name(rank):
+    names = r"path=direct .* pool_limit=0"
+    with pytest.raises(ValueError, match=names):
+        fb.Options(path="direct", pool_limit=0)
+    options = fb.Options(path="direct")
+    with pytest.raises(ValueError, match=names):
+        options.pool_limit = 0
+    assert options.pool_limit == 4 * GIB
+    with variables(path="direct", pool_limit=0):
+        with pytest.raises(ValueError, match=names):
+            fb.Options()
+        assert fb.Options(pool_limit="1g").path == "direct"
+
+
+@on_ranks(2, backend=None)
+def test_options_are_refused_before_any_communication(rank):
+    if rank.index == 1:
+        return  # so rank 0 would wait for ever in anything collective
+    for wrong in ({"path": "direct", "pool_limit": 0}, {"verfy": 1}, {"attach": "maybe"}):
+        with variables(**wrong), pytest.raises(ValueError, match="option"):
+            rank.process.init()
+    with pytest.raises(ValueError, match=r"pg_options must be .* not dict"):
+        rank.process.init(pg_options={"strict": True})
+
+
+@on_ranks(2)
+@each(
+    "options",
+    [
+        {"path": "stock", "strict": True, "verify": 5, "staging_size": "1m", "pool_limit": 0},
+        {"path": "staged", "strict": True, "attach": True, "pool_limit": 0, "sm_limit": 1},
+        {"path": "direct", "strict": True, "attach": False, "verify": 5},
+    ],
+)
+def test_a_harmless_combination_works(rank, options):
+    member = dataclasses.replace(rank.in_new_group(**options), path=options["path"])
+    check_group_works(member)
+    assert fb.report(member.group)["fallbacks"] == []
 
 
 @on_ranks(2, fresh=True)
@@ -79,6 +146,7 @@ def test_defaults(rank):
     assert rank.memory()["pool_limit_bytes"] == 4 * GIB
     options = fb.Options()
     assert (options.sm_limit, options.strict, options.path) == (16, False, "auto")
+    assert (options.attach, options.verify) == (True, 0)
 
 
 @on_ranks(2)
@@ -104,8 +172,10 @@ def test_a_staging_size_that_is_no_round_number(rank):
 
 @on_ranks(2, fresh=True)
 def test_ranks_must_agree_on_their_options(rank):
-    with pytest.raises(ValueError, match="staging_size"):
-        rank.in_new_group(staging_size=(rank.index + 1) * MIB)
+    others = {"staging_size": MIB, "pool_limit": MIB, "sm_limit": 1, "path": "stock"}
+    for name, value in (others | {"strict": True, "attach": False, "verify": 3}).items():
+        with pytest.raises(ValueError, match=f"{name} differs"):
+            rank.in_new_group(**{name: value if rank.index == 1 else None})
     check_group_works(rank)
 
 
@@ -118,12 +188,17 @@ def test_results_do_not_depend_on_the_sm_limit(rank, limit):
         collective(member, Entry((1_000_003,), torch.bfloat16, torch.float32)).check()
 
 
-@pytest.mark.cuda_only
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="this torch has no NCCL")
 @on_ranks(2)
-def test_nccl_options_are_accepted(rank):
+def test_nccl_options_reach_the_wrapped_nccl(rank):
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    group = dist.new_group(pg_options=options)
-    check_group_works(rank.within(group))
+    options.config.max_ctas = 7
+    with variables(staging_size="4m"):
+        group = dist.new_group(pg_options=options)
+    assert staging_of(rank.within(group)) == 4 * MIB  # ours still come from the variables
+    if rank.on_cuda:
+        reached = group._get_backend(rank.device)._nccl.options
+        assert (reached.is_high_priority_stream, reached.config.max_ctas) == (True, 7)
     dist.destroy_process_group(group)
 
 
