@@ -4,6 +4,7 @@
 
 #include "backend/lowering.hpp"
 #include "backend/stock_path.hpp"
+#include "backend/verification.hpp"
 #include "symm_mem/error.hpp"
 
 namespace fsdp {
@@ -60,8 +61,11 @@ void Engine::execute(const Request& request) {
   }
 
   std::optional<Lowering> lowering;
+  std::optional<Verification> verification;
   Call call;
   try {
+    if (!stockReason && checkedCalls_ < group_.settings.verify)
+      verification.emplace(request, *stock_);
     lowering.emplace(request, group_.rank, group_.size);
     if (!stockReason) call = lowering->call();
   } catch (const std::exception&) {
@@ -88,6 +92,16 @@ void Engine::execute(const Request& request) {
   }
   lowering->finish();
   if (lowering->copiedBytes() > 0) report.copiedBytes += lowering->copiedBytes();
+  if (verification) verify(*verification);
+}
+
+// Our call comes first and must have succeeded, as only it tells whether the ranks' calls match.
+void Engine::verify(Verification& verification) {
+  if (device_.is_cuda()) drain();
+  channel_->board().throwIfFailed();
+  ++checkedCalls_;
+  verification.check();
+  ++group_.report.verifiedCalls;
 }
 
 // Nothing if the channel takes the call. An empty reason if the user chose the stock backend.

@@ -9,6 +9,8 @@
 
 namespace fsdp {
 
+class Verification;
+
 // A call that the stock backend makes for us.
 struct Delegation {
   std::string_view name;
@@ -90,11 +92,14 @@ class Engine {
   bool channelIsUsable();
   void open();
   void execute(const Request& request);
+  void verify(Verification& verification);
   std::optional<std::string> whyStock();
 
   const Limits limits_;
   std::atomic<std::chrono::milliseconds> timeout_;
   const std::shared_ptr<Patience> patience_ = std::make_shared<Patience>();
+  // By engine, since ranks may interleave their host and CUDA calls differently.
+  int64_t checkedCalls_ = 0;
   bool triedToOpen_ = false;
   std::string whyUnavailable_;
   std::exception_ptr openingError_;

@@ -8,6 +8,7 @@
 #include "backend/host_queue.hpp"
 #include "backend/process_group.hpp"
 #include "python/arguments.hpp"
+#include "symm_mem/error.hpp"
 #include "symm_mem/host_provider.hpp"
 
 namespace fsdp {
@@ -58,7 +59,17 @@ py::dict reportOf(ProcessGroupFSDP& group) {
                         "pool_bytes"_a = pool.reservedBytes, "pool_used_bytes"_a = pool.usedBytes,
                         "pool_limit_bytes"_a = group.group().settings.poolLimit,
                         "copied_bytes"_a = report.copiedBytes.load());
-  return py::dict("paths"_a = paths, "fallbacks"_a = fallbacks, "memory"_a = memory);
+  return py::dict("paths"_a = paths, "fallbacks"_a = fallbacks, "memory"_a = memory,
+                  "verified_calls"_a = report.verifiedCalls.load());
+}
+
+bool isSymmetric(const at::Tensor& tensor) {
+  try {
+    const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
+    return poolOn(tensor.device()).locate(data, tensor.nbytes()).has_value();
+  } catch (const Unavailable&) {
+    return false;  // the device has no pool
+  }
 }
 
 void bindOptions(py::module_& module) {
@@ -131,5 +142,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_ucx_directory", fsdp::setUcxDirectory);
   module.def("await_host_calls", fsdp::HostQueue::awaitAll, fsdp::WithoutGil());
   module.def("host_provider", [] { return fsdp::hostProvider().name; });
+  module.def("is_symmetric", fsdp::isSymmetric, fsdp::WithoutGil());
   module.attr("built_with_cuda") = fsdp::kBuiltWithCuda;
 }
