@@ -3,12 +3,14 @@
 from fsdp_backend._functions import all_gather, empty, reduce_scatter, register, report
 from fsdp_backend._process_group import ProcessGroupFSDP
 from fsdp_backend._registration import register_backend
+from fsdp_backend.fsdp2 import attach
 from fsdp_backend.options import Options
 
 __all__ = [
     "Options",
     "ProcessGroupFSDP",
     "all_gather",
+    "attach",
     "empty",
     "reduce_scatter",
     "register",

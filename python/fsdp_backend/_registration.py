@@ -4,10 +4,20 @@ import atexit
 import os
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import _DistributedBackendOptions
 
 from fsdp_backend._creation import create_backend
 from fsdp_backend._native import native
+from fsdp_backend._process_group import ProcessGroupFSDP
 from fsdp_backend._torch_patches import patch_torch
+from fsdp_backend.fsdp2 import attach_by_name
+
+
+def _create(request: _DistributedBackendOptions, pg_options: object) -> ProcessGroupFSDP:
+    backend = create_backend(request, pg_options)
+    # Not at import: torch may be importing us, and FSDP2 takes a while to load.
+    attach_by_name(backend)
+    return backend
 
 
 def _finish_host_calls(pid: int) -> None:
@@ -20,8 +30,6 @@ def register_backend() -> None:
     """Runs at import, and is also the entry point that later releases of torch call."""
     if "FSDP" in dist.Backend._plugins:
         return
-    dist.Backend.register_backend(
-        "fsdp", create_backend, extended_api=True, devices=["cpu", "cuda"]
-    )
+    dist.Backend.register_backend("fsdp", _create, extended_api=True, devices=["cpu", "cuda"])
     patch_torch()
     atexit.register(_finish_host_calls, os.getpid())

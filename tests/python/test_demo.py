@@ -33,8 +33,10 @@ def test_trains_alike_on_both_backends(pytestconfig):
 
     # Each block is gathered for forward and for backward, and the root once.
     gathers, reductions = 2 * BLOCKS + 1, BLOCKS + 1
-    assert re.search(rf"all_gather +staged +{steps * gathers} calls", demo.stdout)
+    assert re.search(rf"all_gather +direct +{steps * gathers} calls", demo.stdout)
     assert re.search(rf"reduce_scatter +staged +{steps * reductions} calls", demo.stdout)
+    assert "fallback" not in demo.stdout
+    assert demo.stderr.count("fsdp: attached to FSDP2") == 1
     # The timer saw every one of them.
     assert f"a step's {gathers + reductions} blocking calls" in demo.stdout
 

@@ -8,12 +8,15 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from fsdp_backend import _functions
+
 # What FSDP2 calls, up to torch 2.12 and after it.
-_COLLECTIVES = (
+_STOCK_CALLS = (
     ("all_gather_single", "reduce_scatter_single")
     if hasattr(dist, "all_gather_single")
     else ("all_gather_into_tensor", "reduce_scatter_tensor")
 )
+_ADAPTER_CALLS = ("all_gather", "reduce_scatter")
 
 
 class Stopwatch:
@@ -48,7 +51,8 @@ class Stopwatch:
 def time_collectives(stopwatch: Stopwatch) -> Iterator[None]:
     """Records a span for each collective of FSDP2. They are blocking calls, so it covers them."""
     with ExitStack() as patches:
-        for name in _COLLECTIVES:
-            timed = stopwatch.span()(getattr(dist, name))
-            patches.enter_context(mock.patch.object(dist, name, timed))
+        for module, names in ((dist, _STOCK_CALLS), (_functions, _ADAPTER_CALLS)):
+            for name in names:
+                timed = stopwatch.span()(getattr(module, name))
+                patches.enter_context(mock.patch.object(module, name, timed))
         yield

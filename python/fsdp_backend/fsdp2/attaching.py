@@ -1,0 +1,139 @@
+"""Decides which of FSDP2's units get the adapter, and sends their calls to it.
+
+A unit is what FSDP2 gathers and reduces together: an FSDPParamGroup.
+"""
+
+from typing import Any
+
+import torch
+
+from fsdp_backend._process_group import ProcessGroupFSDP
+from fsdp_backend.fsdp2 import seams
+from fsdp_backend.fsdp2.attachment import Attachment
+from fsdp_backend.fsdp2.gradients import ListReduction
+from fsdp_backend.fsdp2.link import backend_on
+from fsdp_backend.fsdp2.seams import Function
+from fsdp_backend.fsdp2.startup import announce
+
+
+def attach(module: torch.nn.Module) -> None:
+    """Attaches the adapter to all that `fully_shard` has sharded in `module` on an "fsdp" group.
+
+    The backend's name does this by itself, unless the option `attach` is off. Call it on all ranks.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"fsdp: attach takes a torch.nn.Module, not {type(module).__name__}")
+    units = seams.units_of(module)
+    if not units:
+        raise ValueError("fsdp: attach found no sharded parameters; call fully_shard first")
+    ours = [(unit, backend) for unit in units if (backend := _backend_of(unit)) is not None]
+    if not ours:
+        raise ValueError(
+            'fsdp: attach found no module sharded over an "fsdp" group; '
+            'call init_process_group("fsdp") before you make the mesh'
+        )
+    for unit, backend in ours:
+        _attach(unit, backend, by_name=False)
+
+
+def attach_by_name(backend: ProcessGroupFSDP) -> None:
+    """Prepares FSDP2 for a new group. Its units attach when they first run."""
+    if fault := seams.LAZY_INIT.fault():
+        if backend._options._attach:
+            backend._count_fallback("attach", fault)
+    else:
+        seams.LAZY_INIT.wrap(_lazy_init)
+    if not any(seams.faults_of_package()):
+        seams.GATHER.wrap(_gather)
+        seams.COPY_OUT.wrap(_copy_out)
+        seams.POST_BACKWARD.wrap(_post_backward)
+        seams.REDUCE.wrap(_reduce)
+        seams.PACK.wrap(_pack)
+        seams.FINALIZE_BACKWARD.wrap(_finalize_backward)
+
+
+def _backend_of(unit: Any) -> ProcessGroupFSDP | None:
+    group = getattr(getattr(unit, "mesh_info", None), "shard_process_group", None)
+    device = getattr(unit, "device", None)
+    return None if group is None or device is None else backend_on(group, device)
+
+
+def _lazy_init(original: Function, unit: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(unit, *args, **kwargs)
+    # FSDP2 calls this again at each explicit unshard.
+    if hasattr(unit, "_fsdp_backend"):
+        if unit._fsdp_backend is not None:
+            unit._fsdp_backend.join_model()
+    elif (backend := _backend_of(unit)) is not None and backend._options._attach:
+        _attach(unit, backend, by_name=True)
+    return result
+
+
+def _attach(unit: Any, backend: ProcessGroupFSDP, by_name: bool) -> None:
+    if getattr(unit, "_fsdp_backend", None) is not None:
+        return
+    too_new = seams.fault_of_version() if by_name else None
+    if backend.size() == 1:
+        announce("FSDP2 is left as it is: with one rank it gathers and scatters nothing")
+        unit._fsdp_backend = None
+    elif fault := too_new or next(seams.faults_of_unit(unit), None):
+        # The option strict raises only for what the user asked for.
+        (backend._count_fallback if by_name else backend._fall_back)("attach", fault)
+        announce(f"FSDP2 is left as it is: {fault}")
+        unit._fsdp_backend = None
+    else:
+        # FSDP2 hands its functions the parameters, not the unit.
+        attachment = Attachment(unit)
+        for owner in (unit, *unit.fsdp_params):
+            owner._fsdp_backend = attachment
+
+
+def _attachment_of(owner: Any) -> Attachment | None:
+    attachment = getattr(owner, "_fsdp_backend", None)
+    return None if attachment is None or seams.is_tracing() else attachment
+
+
+def _gather(original: Function, fsdp_params: list[Any], *args: Any, **kwargs: Any) -> Any:
+    if (attachment := _attachment_of(fsdp_params[0])) is None:
+        return original(fsdp_params, *args, **kwargs)
+    return attachment.gather(original, fsdp_params, *args, **kwargs)
+
+
+def _copy_out(
+    original: Function, all_gather_result: Any, fsdp_params: list[Any], *args: Any, **kwargs: Any
+) -> None:
+    def copy_out() -> None:
+        original(all_gather_result, fsdp_params, *args, **kwargs)
+
+    # A gather that the adapter began is finished by it, even if tracing has been turned on since.
+    attachment = getattr(fsdp_params[0], "_fsdp_backend", None)
+    if attachment is None or torch.compiler.is_compiling():
+        copy_out()
+    else:
+        attachment.finish_gather(all_gather_result, copy_out)
+
+
+def _post_backward(original: Function, unit: Any, *args: Any, **kwargs: Any) -> Any:
+    if (attachment := _attachment_of(unit)) is not None:
+        attachment.history.note_backward(unit)
+    return original(unit, *args, **kwargs)
+
+
+def _reduce(original: Function, fsdp_params: list[Any], *args: Any, **kwargs: Any) -> Any:
+    if (attachment := _attachment_of(fsdp_params[0])) is None:
+        return original(fsdp_params, *args, **kwargs)
+    return attachment.reduce(original, fsdp_params, *args, **kwargs)
+
+
+def _pack(
+    original: Function, unsharded_grads: Any, reduce_scatter_input: Any, *args: Any, **kwargs: Any
+) -> None:
+    if not isinstance(reduce_scatter_input, ListReduction):
+        original(unsharded_grads, reduce_scatter_input, *args, **kwargs)
+
+
+def _finalize_backward(original: Function, unit: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(unit, *args, **kwargs)
+    if (attachment := _attachment_of(unit)) is not None:
+        attachment.abandon_gather()  # FSDP2 has just dropped any prefetch that backward did not use
+    return result

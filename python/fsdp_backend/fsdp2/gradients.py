@@ -1,0 +1,116 @@
+"""The reduce-scatter of the list of gradients that autograd made, with no packing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+from fsdp_backend import _functions
+from fsdp_backend.fsdp2 import link
+
+
+def plain_tensors(gradients: list[torch.Tensor]) -> list[torch.Tensor] | None:
+    """The gradients as tensors that the backend can read, or None if one is not."""
+    plain = [g.wait() if isinstance(g, AsyncCollectiveTensor) else g for g in gradients]
+    return plain if all(type(gradient) is torch.Tensor for gradient in plain) else None
+
+
+class GradientHistory:
+    """Chooses the dtype in which a gradient travels, on which the ranks must agree.
+
+    The gradient's own dtype does not always do, since ranks may use different parameters: one has
+    accumulated in fp32, another has a fresh bf16 gradient, and a third has FSDP2's zeros.
+    """
+
+    def __init__(self) -> None:
+        self._accumulated = self._accumulating = False
+        self._unused: dict[Any, torch.dtype] = {}
+
+    def note_backward(self, unit: Any) -> None:
+        """Called as a unit's backward ends, before FSDP2 takes the gradients."""
+        self._accumulated, self._accumulating = self._accumulating, not unit.reduce_grads
+        self._unused = {
+            parameter: getattr(full, "grad_dtype", None) or full.dtype
+            for parameter in unit.fsdp_params
+            if (full := getattr(parameter, "_unsharded_param", None)) is not None
+            and full.grad is None
+            and getattr(parameter, "unsharded_accumulated_grad", None) is None
+        }
+
+    def wire_dtype(self, parameter: Any, own: torch.dtype, reduce: torch.dtype) -> torch.dtype:
+        dtype = self._unused.get(parameter, own)
+        widens = dtype == reduce or torch.promote_types(dtype, reduce) == reduce
+        return dtype if widens and not self._accumulated else reduce
+
+
+class ListReduction:
+    """Stands in for FSDP2's default reduce-scatter hook during one call, and for its packed input.
+
+    FSDP2 keeps the input until the compute stream has waited for the reduce-scatter. So the
+    gradients, which this holds, return to that stream's allocator at the first safe moment.
+    """
+
+    def __init__(
+        self, parameters: list[Any], gradients: list[torch.Tensor], history: GradientHistory
+    ) -> None:
+        self._parameters, self._gradients, self._history = parameters, gradients, history
+        self._dims = [parameter.fsdp_placement.dim for parameter in parameters]
+        self._gave_input = False
+        self._scale = 1.0
+
+    def shapes_for_fsdp(self) -> list[torch.Tensor]:
+        """FSDP2 would copy gradients that are sharded along a later dimension into rank order."""
+        return [
+            gradient if dim == 0 else torch.empty_like(gradient, device="meta")
+            for gradient, dim in zip(self._gradients, self._dims, strict=True)
+        ]
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Any:
+        """FSDP2 asks for the input, on the compute stream, and then for the output."""
+        if self._gave_input:
+            return torch.empty(*size, dtype=dtype, device=device)
+        self._gave_input = True
+        for index, parameter in enumerate(self._parameters):
+            gradient = self._gradients[index]
+            wire = self._history.wire_dtype(parameter, gradient.dtype, dtype)
+            if wire != gradient.dtype:
+                self._gradients[index] = gradient.to(wire)
+        return self
+
+    def div_(self, divisor: float) -> "ListReduction":
+        """FSDP2 divides the input by a power of two, so that an fp16 sum does not overflow."""
+        self._scale /= divisor
+        return self
+
+    def __call__(
+        self,
+        output_tensor: torch.Tensor,
+        input_tensor: "ListReduction",
+        group: dist.ProcessGroup,
+        op: Any,
+    ) -> None:
+        _functions.reduce_scatter(
+            self._shards_within(output_tensor, group),
+            self._gradients,
+            op=op,
+            scale=self._scale,
+            dim=self._dims,
+            group=group,
+        )
+        if not link.has_streams(output_tensor.device):
+            self._gradients = []
+
+    def _shards_within(self, flat: torch.Tensor, group: dist.ProcessGroup) -> list[torch.Tensor]:
+        """FSDP2's output has each shard padded to the size of rank 0's. This zeroes the padding."""
+        padded_sizes = [parameter.padded_sharded_param_size for parameter in self._parameters]
+        shards = list(flat.split([size.numel() for size in padded_sizes]))
+        rank = group.rank()
+        for index, (size, dim) in enumerate(zip(padded_sizes, self._dims, strict=True)):
+            rows = max(self._gradients[index].size(dim) - rank * size[dim], 0)
+            if rows < size[dim]:
+                padded = shards[index].view(size)
+                shards[index], padding = padded.split([rows, size[dim] - rows], dim)
+                padding.zero_()
+        return shards
