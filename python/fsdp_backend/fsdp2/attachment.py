@@ -100,7 +100,7 @@ class Attachment:
                     "reduce_scatter", "FSDP2 packs gradients that are tensor subclasses"
                 )
             else:
-                comm = ListReduction(fsdp_params, gradients, self.history)
+                comm = ListReduction(fsdp_params, gradients, self.history, has_streams(link.device))
                 unsharded_grads[:] = comm.shapes_for_fsdp()
                 del gradients
         leading = (fsdp_params, unsharded_grads, reduce_scatter_group, reduce_scatter_stream)

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from fsdp_backend import _functions
-from fsdp_backend.fsdp2 import link
 
 
 def plain_tensors(gradients: list[torch.Tensor]) -> list[torch.Tensor] | None:
@@ -53,8 +52,13 @@ class ListReduction:
     """
 
     def __init__(
-        self, parameters: list[Any], gradients: list[torch.Tensor], history: GradientHistory
+        self,
+        parameters: list[Any],
+        gradients: list[torch.Tensor],
+        history: GradientHistory,
+        on_streams: bool,
     ) -> None:
+        self._on_streams = on_streams
         self._parameters, self._gradients, self._history = parameters, gradients, history
         self._dims = [parameter.fsdp_placement.dim for parameter in parameters]
         self._gave_input = False
@@ -99,7 +103,7 @@ class ListReduction:
             dim=self._dims,
             group=group,
         )
-        if not link.has_streams(output_tensor.device):
+        if not self._on_streams:
             self._gradients = []
 
     def _shards_within(self, flat: torch.Tensor, group: dist.ProcessGroup) -> list[torch.Tensor]:
