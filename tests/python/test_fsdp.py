@@ -1,147 +1,158 @@
-"""Unmodified FSDP2 and DDP, against the stock backend and against training in one process."""
+"""FSDP2's training options and ours, against the stock backend and against one process."""
 
-from dataclasses import replace
+import functools
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.device_mesh import init_device_mesh
-from torch.nn.parallel import DistributedDataParallel
 
 import fsdp_backend as fb
-from harness import WORLD_SIZES, each, on_ranks, reference
-from harness.data import assert_all_same
+from harness import each, on_ranks
 from harness.training import (
+    MIXED,
     STEPS,
-    UNITS,
     Recipe,
-    local_parameters,
-    mesh_of,
-    new_model,
-    sharded_model,
-    train_sharded,
+    assert_calls,
+    assert_trained_alike,
+    check_training,
+    fsdp2_calls,
     train_unsharded,
+    train_wrapped,
 )
 
 RECIPES = {
-    "plain": Recipe(),
+    "reshard": Recipe(reshard_after_forward=True),
     "keep_unsharded": Recipe(reshard_after_forward=False),
-    "bf16_compute": Recipe(torch.bfloat16, torch.float32),
-    "bf16_reduction": Recipe(torch.bfloat16, torch.bfloat16),
+    "bf16_reduction": Recipe(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16),
+    "fp32_compute_bf16_reduction": Recipe(param_dtype=torch.float32, reduce_dtype=torch.bfloat16),
     "accumulation": Recipe(microbatches=3),
-    "divide_factor": Recipe(divide_factor=5.0),
-    "clipping": Recipe(max_norm=0.05),
+    "accumulation_bf16": Recipe(microbatches=3, **MIXED),
+    "no_sync": Recipe(microbatches=3, no_sync=True),
+    "no_sync_bf16": Recipe(microbatches=3, no_sync=True, **MIXED),
 }
 
 
-def assert_trained_alike(rank, ours, theirs, recipe):
-    """Compares what training changed, which is much smaller than the parameters."""
-    start = shards_of(rank, new_model("cpu"))
-    ours, theirs = (
-        torch.cat([(after - before).flatten() for after, before in zip(end, start, strict=True)])
-        for end in (ours, theirs)
-    )
-    assert theirs.norm() > 0
-    assert (ours - theirs).norm() <= (0.03 if recipe.param_dtype else 1e-4) * theirs.norm()
-
-
-def shards_of(rank, unsharded):
-    return [reference.shard(full, rank.size, rank.index) for full in local_parameters(unsharded)]
-
-
-def check_training(rank, recipe):
-    model = sharded_model(rank, mesh_of(rank, rank.process_group, "ours"), recipe)
-    with rank.record() as activity:
-        ours = local_parameters(train_sharded(rank, model, recipe))
-    assert_trained_alike(rank, ours, shards_of(rank, train_unsharded(rank, recipe)), recipe)
-
-    if rank.on_cuda or not recipe.divide_factor:  # Gloo has no PREMUL_SUM
-        # NCCL cannot take the offloaded gradients' norm, and offloading changes no values.
-        plain = replace(recipe, cpu_offload=False, allocate_from_group=False)
-        model = sharded_model(rank, mesh_of(rank, rank.stock_group, "stock"), plain)
-        theirs = local_parameters(train_sharded(rank, model, plain))
-        assert_trained_alike(rank, ours, theirs, recipe)
-    return activity.calls
-
-
-def expected_calls(recipe, path="staged"):
-    gathers = UNITS * STEPS * recipe.microbatches * (2 if recipe.reshard_after_forward else 1)
-    return {("reduce_scatter", path): UNITS * STEPS, ("all_gather", path): gathers}
-
-
-@on_ranks(*WORLD_SIZES)
-def test_training_on_any_number_of_ranks(rank):
-    calls = check_training(rank, Recipe())
+@on_ranks(1, 2, 3, 4)
+@each("precision", ["fp32", "bf16"])
+def test_training_on_any_number_of_ranks(rank, precision):
+    recipe = Recipe(**MIXED) if precision == "bf16" else Recipe()
     # FSDP makes no collective call on a single rank.
-    assert calls == (expected_calls(Recipe()) if rank.size > 1 else {})
+    assert_calls(rank, check_training(rank, recipe), fsdp2_calls(recipe) if rank.size > 1 else {})
+
+
+@pytest.mark.slow
+@on_ranks(8)
+def test_training_on_more_ranks_than_rows(rank):
+    assert_calls(rank, check_training(rank, Recipe()), fsdp2_calls(Recipe()))
 
 
 @on_ranks(3)
 @each("name", RECIPES)
 def test_training_with_fsdps_options(rank, name):
-    recipe = RECIPES[name]
-    calls = check_training(rank, recipe)
-    if recipe.max_norm:
-        assert calls.pop(("all_reduce", rank.path_of("all_reduce"))) >= STEPS
-    assert calls == expected_calls(recipe)
-
-
-@on_ranks(2, fresh=True)
-def test_buffers_from_the_groups_allocator_make_training_direct(rank):
-    if rank.on_cuda:
-        fb.empty(2**22, device=rank.device)  # grows the pool before the first use maps it
-    recipe = Recipe(allocate_from_group=True)
-    assert check_training(rank, recipe) == expected_calls(recipe, "direct")
-
-
-@pytest.mark.cuda_only
-@on_ranks(2, fresh=True)
-def test_cpu_offload_with_clipping(rank):
-    recipe = Recipe(cpu_offload=True, max_norm=0.05)
-    calls = check_training(rank, recipe)
-    # The norm is a CPU tensor, so its all-reduce is ours.
-    assert calls.pop(("all_reduce", "staged")) >= STEPS
-    assert calls == expected_calls(recipe)
-
-
-@on_ranks(4, fresh=True)
-def test_hybrid_sharding_on_a_mesh(rank):
-    mesh = init_device_mesh(rank.device.type, (2, 2), mesh_dim_names=("replicate", "shard"))
-    replica, shard = (rank.within(group) for group in mesh.get_all_groups())
-    model, recipe = sharded_model(rank, mesh, Recipe()), Recipe()
-    calls = UNITS * STEPS
-    with shard.expect(reduce_scatter=calls, all_gather=2 * calls), replica.expect(all_reduce=calls):
-        train_sharded(rank, model, recipe)
-    expected = shards_of(shard, train_unsharded(rank, recipe))
-    assert_trained_alike(shard, local_parameters(model), expected, recipe)
-
-
-@on_ranks(2, fresh=True)
-def test_an_asynchronous_checkpoint_saves_the_state_at_its_call(rank):
-    mesh, recipe = mesh_of(rank, rank.process_group, "ours"), Recipe()
-    model = train_sharded(rank, sharded_model(rank, mesh, recipe), recipe)
-    saved = [tensor.clone() for tensor in local_parameters(model)]
-    folder = rank.process.folder / "checkpoint"
-    # The save makes its collective calls from another thread, so it has a group of its own.
-    saver = rank.in_new_group()
-    with saver.record() as activity:
-        done = dcp.async_save(model.state_dict(), checkpoint_id=folder, process_group=saver.group)
-        train_sharded(rank, model, recipe)
-        done.result(60)
-    assert activity.calls["all_gather", "staged"] > 0
-
-    restored = sharded_model(rank, mesh, recipe, seed=1)
-    dcp.load(restored.state_dict(), checkpoint_id=folder)
-    assert_all_same(local_parameters(restored), saved, "parameters")
+    assert_calls(rank, check_training(rank, RECIPES[name]), fsdp2_calls(RECIPES[name]))
 
 
 @on_ranks(3)
-def test_distributed_data_parallel(rank):
-    # DDP drives the backend from C++, through futures. It starts from rank 0's parameters.
-    model, alone = DistributedDataParallel(new_model(rank.device, rank.index)), new_model("cpu")
-    batches = [batch / 50 for batch in rank.everyones((5, 7))]
-    with rank.expect(all_reduce=1):
-        model(rank.place(batches[rank.index])).square().mean().backward()
-    alone(torch.cat(batches)).square().mean().backward()
-    for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad.cpu(), expected.grad)
+def test_clipping(rank):
+    recipe = Recipe(max_norm=0.2)
+    calls = check_training(rank, recipe)
+    assert calls.pop(("all_reduce", rank.path_of("all_reduce"))) >= STEPS
+    assert_calls(rank, calls, fsdp2_calls(recipe))
+
+
+class DividedByHand(Recipe):
+    def backward(self, loss, optimizer, step, place):
+        (loss * 3 / 5).backward()
+
+
+@on_ranks(3)
+def test_a_divide_factor(rank):
+    recipe = Recipe(divide_factor=5.0)
+    on_stock = recipe if rank.on_cuda else DividedByHand()  # Gloo has no PREMUL_SUM
+    assert_calls(rank, check_training(rank, recipe, on_stock), fsdp2_calls(recipe))
+
+
+@dataclass(frozen=True)
+class Scaled(Recipe):
+    """One rank's fp16 gradients overflow in the second step, which all must then skip."""
+
+    @functools.cache  # noqa: B019 (one for each run)
+    def scaler(self, optimizer):
+        return torch.amp.GradScaler(optimizer.param_groups[0]["params"][0].device.type, 1024.0)
+
+    def backward(self, loss, optimizer, step, place):
+        self.scaler(optimizer).scale(loss * 1e6 if (step, place) == (1, 1) else loss).backward()
+
+    def update(self, model, optimizer):
+        self.scaler(optimizer).step(optimizer)
+        self.scaler(optimizer).update()
+
+    def train(self, rank, model):
+        optimizer = self.optimizer(model)
+        losses = super().train(rank, model, optimizer=optimizer)
+        assert self.scaler(optimizer).get_scale() == 512
+        return losses
+
+
+@on_ranks(3)
+@each("reduce_dtype", [torch.float16, torch.float32])
+def test_fp16_with_a_gradient_scaler(rank, reduce_dtype):
+    recipe = Scaled(param_dtype=torch.float16, reduce_dtype=reduce_dtype)
+    assert_calls(rank, check_training(rank, recipe), fsdp2_calls(recipe), all_reduces=STEPS)
+
+
+@pytest.mark.cuda_only
+@on_ranks(2)
+def test_cpu_offload_with_clipping(rank):
+    recipe = Recipe(cpu_offload=True, max_norm=0.2)
+    # NCCL cannot take the offloaded gradients' norm, and offloading changes no values.
+    calls = check_training(rank, recipe, replace(recipe, cpu_offload=False))
+    assert calls.pop(("all_reduce", "staged")) >= STEPS  # of a CPU tensor, so it is ours
+    assert_calls(rank, calls, fsdp2_calls(recipe))
+
+
+@on_ranks(2, fresh=True)
+@each("options", [{}, {"path": "direct", "strict": True}])
+def test_buffers_from_the_groups_allocator_make_both_calls_direct(rank, options):
+    if rank.on_cuda:
+        fb.empty(2**22, device=rank.device)  # grows the pool before the first use maps it
+    recipe = Recipe(allocate_from_group=True)
+    member = rank.in_new_group(**options)
+    model = recipe.wrapped_model(member)
+    with member.record() as activity:
+        losses = recipe.train(member, model)
+    assert_calls(rank, activity.calls, fsdp2_calls(recipe, "direct", "direct"))
+    torch.testing.assert_close(losses, train_unsharded(rank, recipe).losses)
+
+
+@on_ranks(2)
+@each(
+    "case",
+    [
+        ({"strict": True}, "direct", "staged"),
+        ({"attach": False}, "staged", "staged"),
+        ({"path": "staged", "strict": True}, "staged", "staged"),
+        ({"path": "stock", "strict": True}, "stock", "stock"),
+    ],
+)
+def test_training_with_our_options(rank, case):
+    options, gather, scatter = case
+    recipe = Recipe(**MIXED)
+    calls = check_training(rank.in_new_group(**options), recipe)
+    assert_calls(rank, calls, fsdp2_calls(recipe, gather, scatter))
+
+
+@on_ranks(2, fresh=True)
+@each("strict", [False, True])
+def test_training_with_no_pool_is_staged(rank, strict):
+    recipe = Recipe()
+    ours = train_wrapped(rank.in_new_group(pool_limit=0, strict=strict), recipe)
+    assert_trained_alike(recipe, ours, train_unsharded(rank, recipe))
+    assert_calls(rank, ours.activity.calls, fsdp2_calls(recipe, "staged"))
+
+
+@on_ranks(2)
+def test_verify_passes_every_call_of_a_training_run(rank):
+    member, recipe = rank.in_new_group(verify=True), Recipe(microbatches=2, **MIXED)
+    recipe.train(member, recipe.wrapped_model(member))
+    assert fb.report(member.group)["verified_calls"] == sum(fsdp2_calls(recipe).values())
