@@ -2,6 +2,8 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <bit>
+
 #include "backend/cuda/gpu.hpp"
 #include "symm_mem/error.hpp"
 #include "symm_mem/host_provider.hpp"
@@ -80,6 +82,12 @@ PoolAllocator& allocatorFor(const at::Tensor& like, size_t limitBytes) {
       .first->second;
 }
 
+void disownSegment(int device, std::byte* data) {
+  const std::lock_guard lock(registry().mutex);
+  const auto found = registry().pools.find(device);
+  if (found != registry().pools.end()) found->second.disown(data);
+}
+
 }  // namespace
 
 Pool& poolOn(at::Device device) {
@@ -96,6 +104,17 @@ Pool::Usage poolUsage() {
     total.usedBytes += pool.usage().usedBytes;
   }
   return total;
+}
+
+std::optional<std::string> adoptSegment(c10::DeviceIndex device, uintptr_t address) {
+  static std::once_flag listening;
+  std::call_once(listening, listenForFreedSegments, disownSegment);
+  try {
+    poolOn({at::kCUDA, device}).adopt(std::bit_cast<std::byte*>(address));
+    return std::nullopt;
+  } catch (const Unavailable& error) {
+    return error.what();
+  }
 }
 
 at::Tensor emptySymmetric(Group& group, at::IntArrayRef sizes, const at::TensorOptions& options) {

@@ -12,6 +12,9 @@ Pool& poolOn(at::Device device);
 // Over all devices' pools.
 Pool::Usage poolUsage();
 
+// Lets peers map a segment of torch's CUDA allocator, until that frees it. Returns why it cannot.
+std::optional<std::string> adoptSegment(c10::DeviceIndex device, uintptr_t address);
+
 // An ordinary tensor, and a fallback of `group`, if the pool cannot give one.
 at::Tensor emptySymmetric(Group& group, at::IntArrayRef sizes, const at::TensorOptions& options);
 

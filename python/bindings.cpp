@@ -143,5 +143,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("await_host_calls", fsdp::HostQueue::awaitAll, fsdp::WithoutGil());
   module.def("host_provider", [] { return fsdp::hostProvider().name; });
   module.def("is_symmetric", fsdp::isSymmetric, fsdp::WithoutGil());
+  module.def("adopt_segment", fsdp::adoptSegment, fsdp::WithoutGil());
   module.attr("built_with_cuda") = fsdp::kBuiltWithCuda;
 }

@@ -65,8 +65,10 @@ void PeerPools::mapNewWindows() {
       for (int peer = 0; peer < ranks; ++peer) {
         if (peer == rendezvous_.rank()) continue;
         for (const auto& handle : splitFields(records[peer])) {
+          const size_t row = firstNew[peer]++;
+          if (handle.empty()) continue;
           const auto& mapping = mappings_.emplace_back(pool_.provider().map(handle));
-          table_.at(firstNew[peer]++ * ranks + peer) = {mapping->data(), mapping->bytes()};
+          table_.at(row * ranks + peer) = {mapping->data(), mapping->bytes()};
         }
       }
       return std::string();

@@ -13,6 +13,8 @@ constexpr size_t kBlockAlignment = 512;
 constexpr size_t kWindowAlignment = size_t{2} << 20;
 // A window is at least this fraction of the pool, which keeps their number logarithmic.
 constexpr size_t kGrowthDivisor = 16;
+// Windows are never renumbered, so the rest of the table is kept for the pool's own.
+constexpr size_t kMaxAdoptions = kMaxPoolWindows / 2;
 // Even an idle device takes a moment to pass a new fence, which is no reason to grow.
 constexpr std::chrono::microseconds kFenceLatency{100};
 
@@ -48,6 +50,23 @@ void Pool::free(std::byte* block) {
   freed.state = State::Cooling;
   usage_.usedBytes -= freed.bytes;
   unfenced_.push_back(block);
+}
+
+void Pool::adopt(std::byte* data) {
+  const std::lock_guard lock(mutex_);
+  if (blocks_.contains(data)) return;
+  if (adoptions_ == kMaxAdoptions || windows_.size() == kMaxPoolWindows) {
+    throw Unavailable(concat("a process can share ", kMaxAdoptions, " segments of memory pools"));
+  }
+  const size_t bytes = windows_.emplace_back(provider_.adopt(data)).memory->bytes();
+  blocks_[data] = {bytes, windows_.size() - 1, State::Live, ++allocations_};
+  adopted_.insert(data);
+  ++adoptions_;
+}
+
+void Pool::disown(std::byte* data) {
+  const std::lock_guard lock(mutex_);
+  if (adopted_.erase(data) != 0) windows_[blocks_.extract(data).mapped().window] = {};
 }
 
 void Pool::reclaim() {

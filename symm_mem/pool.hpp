@@ -32,9 +32,15 @@ class Pool {
   // The block is reused once the device has finished the work that it has now.
   void free(std::byte* block);
 
+  // Makes someone else's allocation a window with one live block, unless it is one already. It is
+  // never handed out, and counts in no usage or limit. Throws Unavailable.
+  void adopt(std::byte* data);
+  // Must precede the owner's free. Ignores an address that was not adopted.
+  void disown(std::byte* data);
+
   // Where [data, data + bytes) is, if it lies within one live block.
   std::optional<Placement> locate(const std::byte* data, size_t bytes) const;
-  // The handles of the windows from index `first` on.
+  // The handles of the windows from index `first` on. A disowned window's is empty.
   std::vector<std::string> handlesFrom(size_t first) const;
   Usage usage() const;
   Provider& provider() const { return provider_; }
@@ -61,6 +67,8 @@ class Pool {
   mutable std::mutex mutex_;
   std::vector<Window> windows_;
   Blocks blocks_;
+  std::set<std::byte*> adopted_;
+  size_t adoptions_ = 0;
   std::set<std::pair<size_t, std::byte*>> freeBySize_;
   std::vector<std::byte*> unfenced_;
   std::deque<Cooling> cooling_;

@@ -6,6 +6,8 @@
 #include <memory>
 #include <string>
 
+#include "symm_mem/error.hpp"
+
 namespace fsdp {
 
 // Owns one mapping into this process. The memory lives until its last mapping is gone.
@@ -45,6 +47,8 @@ class Provider {
 
   // At least `bytes` of zeros.
   virtual Window allocate(size_t bytes) = 0;
+  // Shares the whole allocation that starts at `data`, which stays its owner's to unmap.
+  virtual Window adopt(std::byte* /*data*/) { throw Unavailable("the memory cannot be shared"); }
   virtual std::unique_ptr<Mapping> map(const std::string& handle) = 0;
   // Null where freed memory has no work outstanding, as on the host.
   virtual std::unique_ptr<Fence> fence() { return nullptr; }

@@ -6,6 +6,8 @@ namespace fsdp {
 
 const bool kBuiltWithCuda = false;
 
+void listenForFreedSegments(void (* /*listener*/)(int, std::byte*)) {}
+
 Gpu gpuAt(int /*ordinal*/) {
   throw Unavailable("fsdp-backend was built without CUDA; reinstall it with nvcc on the PATH");
 }

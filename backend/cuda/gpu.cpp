@@ -1,7 +1,9 @@
 #include "backend/cuda/gpu.hpp"
 
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <bit>
 #include <map>
 #include <mutex>
 
@@ -24,6 +26,13 @@ struct OpenGpu {
 }  // namespace
 
 const bool kBuiltWithCuda = true;
+
+void listenForFreedSegments(void (*listener)(int ordinal, std::byte* data)) {
+  c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker([listener](const auto& event) {
+    if (event.action_ != decltype(event.action_)::SEGMENT_FREE) return;
+    listener(event.device_, std::bit_cast<std::byte*>(event.addr_));
+  });
+}
 
 Gpu gpuAt(int ordinal) {
   static std::mutex mutex;

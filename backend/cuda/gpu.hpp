@@ -18,6 +18,10 @@ Gpu gpuAt(int ordinal);
 StreamHandle handleOf(c10::Stream stream);
 bool isCapturing(c10::Stream stream);
 
+// From now on `listener` hears of each segment that torch's allocator is about to free. It runs
+// under that allocator's lock.
+void listenForFreedSegments(void (*listener)(int ordinal, std::byte* data));
+
 extern const bool kBuiltWithCuda;
 
 }  // namespace fsdp

@@ -21,6 +21,8 @@ namespace fsdp {
   X(cuCtxRecordEvent, 12050)               \
   X(cuMemGetAllocationGranularity, 10020)  \
   X(cuMemCreate, 10020)                    \
+  X(cuMemGetAddressRange, 3020)            \
+  X(cuMemRetainAllocationHandle, 11000)    \
   X(cuMemRelease, 10020)                   \
   X(cuMemExportToShareableHandle, 10020)   \
   X(cuMemImportFromShareableHandle, 10020) \

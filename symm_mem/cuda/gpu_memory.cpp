@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "symm_mem/cuda/driver.hpp"
+#include "symm_mem/error.hpp"
 
 namespace fsdp {
 namespace {
@@ -16,6 +17,13 @@ struct Allocation {
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation() {
     if (handle != 0) driver().cuMemRelease(handle);
+  }
+
+  Descriptor exported() const {
+    int number = -1;
+    FSDP_CU(cuMemExportToShareableHandle, &number, handle, kHandleType, 0);
+    fcntl(number, F_SETFD, FD_CLOEXEC);
+    return Descriptor(number);
   }
 
   CUmemGenericAllocationHandle handle = 0;
@@ -62,10 +70,19 @@ class GpuMemory : public MemoryDriver {
     const ContextScope scope(device_);
     Allocation allocation;
     FSDP_CU(cuMemCreate, &allocation.handle, bytes, &properties_, 0);
-    int number = -1;
-    FSDP_CU(cuMemExportToShareableHandle, &number, allocation.handle, kHandleType, 0);
-    fcntl(number, F_SETFD, FD_CLOEXEC);
-    return Descriptor(number);
+    return allocation.exported();
+  }
+
+  std::pair<Descriptor, size_t> share(std::byte* data) override {
+    const ContextScope scope(device_);
+    Allocation allocation;
+    checkDriver(driver().cuMemRetainAllocationHandle(&allocation.handle, data),
+                "the memory may not come from ncclMemAlloc, as cuMemRetainAllocationHandle");
+    CUdeviceptr start = 0;
+    size_t bytes = 0;
+    FSDP_CU(cuMemGetAddressRange, &start, &bytes, devicePointer(data));
+    if (start != devicePointer(data)) throw Unavailable("the memory is part of a larger block");
+    return {allocation.exported(), bytes};
   }
 
   std::byte* map(const Descriptor& memory, size_t bytes) override {

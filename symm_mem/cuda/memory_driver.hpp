@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "symm_mem/descriptor.hpp"
 #include "symm_mem/window.hpp"
@@ -17,6 +18,8 @@ class MemoryDriver {
   virtual size_t granularity() = 0;
   // New device memory, which lives while a descriptor or a mapping refers to it.
   virtual Descriptor create(size_t bytes) = 0;
+  // A descriptor and the size of the memory that someone else has mapped at `data`.
+  virtual std::pair<Descriptor, size_t> share(std::byte* data) = 0;
   // Makes the memory readable and writable by this device, whichever device holds it.
   virtual std::byte* map(const Descriptor& memory, size_t bytes) = 0;
   virtual void unmap(std::byte* data, size_t bytes) noexcept = 0;

@@ -25,6 +25,19 @@ class DeviceMapping : public Mapping {
   std::optional<DescriptorOffer> offer_;
 };
 
+class ForeignMapping : public Mapping {
+ public:
+  ForeignMapping(std::byte* data, size_t bytes, Descriptor memory) : offer_(std::move(memory)) {
+    data_ = data;
+    bytes_ = bytes;
+  }
+
+  const std::string& ticket() const { return offer_.ticket(); }
+
+ private:
+  DescriptorOffer offer_;
+};
+
 }  // namespace
 
 Window VmmProvider::allocate(size_t bytes) {
@@ -35,6 +48,13 @@ Window VmmProvider::allocate(size_t bytes) {
   driver_.zero(mapping->data(), bytes);
   std::string handle =
       joinFields({kName, mapping->offer(std::move(memory)), std::to_string(bytes)});
+  return {std::move(mapping), std::move(handle)};
+}
+
+Window VmmProvider::adopt(std::byte* data) {
+  auto [memory, bytes] = driver_.share(data);
+  auto mapping = std::make_unique<ForeignMapping>(data, bytes, std::move(memory));
+  std::string handle = joinFields({kName, mapping->ticket(), std::to_string(bytes)});
   return {std::move(mapping), std::move(handle)};
 }
 

@@ -11,6 +11,7 @@ class VmmProvider : public Provider {
   explicit VmmProvider(MemoryDriver& driver) : driver_(driver) {}
 
   Window allocate(size_t bytes) override;
+  Window adopt(std::byte* data) override;
   std::unique_ptr<Mapping> map(const std::string& handle) override;
   std::unique_ptr<Fence> fence() override { return driver_.fence(); }
 

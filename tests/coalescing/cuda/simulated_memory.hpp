@@ -71,6 +71,22 @@ class SimulatedMemory : public MemoryDriver {
     return file;
   }
 
+  // As ncclMemAlloc and ncclMemFree.
+  std::byte* allocateForeign(size_t bytes) {
+    Descriptor memory = create(bytes);
+    std::byte* data = map(memory, bytes);
+    foreign_.try_emplace(data, std::move(memory), bytes);
+    return data;
+  }
+  void freeForeign(std::byte* data) { unmap(data, foreign_.extract(data).mapped().second); }
+
+  std::pair<Descriptor, size_t> share(std::byte* data) override {
+    const auto found = foreign_.find(data);
+    if (found == foreign_.end()) throw Unavailable("not virtual memory");
+    const auto& [memory, bytes] = found->second;
+    return {Descriptor(checkSystem(dup(memory.get()), "dup")), bytes};
+  }
+
   std::byte* map(const Descriptor& memory, size_t bytes) override {
     const bool own = justCreated_.exchange(-1) == memory.get();
     if (!own && lacksPeerAccess) throw Unavailable("no peer access");
@@ -103,6 +119,7 @@ class SimulatedMemory : public MemoryDriver {
   AddressSpace& space_;
   SimulatedDevice& device_;
   std::atomic<int> justCreated_{-1};
+  std::map<std::byte*, std::pair<Descriptor, size_t>> foreign_;  // of the rank's thread
 };
 
 }  // namespace fsdp::test
