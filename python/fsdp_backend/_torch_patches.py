@@ -11,9 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
+from torch._C._distributed_c10d import _SymmetricMemory
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
+from fsdp_backend._nccl_memory import rendezvous
 from fsdp_backend._process_group import ProcessGroupFSDP, find_backend
 
 _Function = Callable[..., Any]
@@ -66,6 +68,12 @@ def _preferred_device(original: _Function, sharded: Any) -> Any:
     return torch.device("cpu") if has_no_gpu else original(sharded)
 
 
+def _split_source(original: _Function, *args: Any, **kwargs: Any) -> Any:
+    """c10d would offer our backend to a new NCCL group as the communicator to split."""
+    source = original(*args, **kwargs)
+    return None if isinstance(source, ProcessGroupFSDP) else source
+
+
 def _new_group(original: _Function, *args: Any, **kwargs: Any) -> Any:
     """Completes a group that has a backend for each device, such as "cuda:fsdp,cpu:gloo"."""
     group, store = original(*args, **kwargs)
@@ -94,11 +102,13 @@ def _wrap(original: _Function, replacement: _Function) -> _Function:
 def patch_torch() -> None:
     patches: list[tuple[list[object], str, _Function]] = [
         ([c10d], "_new_process_group_helper", _new_group),
+        ([c10d], "_get_split_source", _split_source),
         ([c10d], "_get_default_timeout", _default_timeout),
         ([c10d], "_set_pg_timeout", _set_timeout),
         ([c10d, dist], "monitored_barrier", _monitored_barrier),
         ([differentiable._AllGatherBase], "backward", _all_gather_base_backward),
         ([ShardedTensor], "_get_preferred_device", _preferred_device),
+        ([_SymmetricMemory], "rendezvous", rendezvous),
     ]
     for owners, name, replacement in patches:
         for owner in owners:
