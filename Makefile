@@ -32,7 +32,13 @@ install: $(VENV)/ready
 		"-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=$(ARCHS)" \
 		$(addprefix -Ccmake.define.,$(CMAKE_DEFINES))
 
-test-python: install
+# The constraints keep pip from replacing torch or its libraries.
+$(VENV)/wrappers: requirements-wrappers.txt $(VENV)/ready
+	$(BIN)/python -m pip freeze | grep -E '^(torch|triton|nvidia-.*)==' > $@.constraints
+	$(BIN)/python -m pip install --quiet -r $< -c $@.constraints
+	touch $@
+
+test-python: install $(VENV)/wrappers
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # The two lower layers, under the sanitizers that the target names.

@@ -1,0 +1,61 @@
+"""Two ways for a program that makes its own group to be started as by torchrun."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import torch
+import torch.distributed as dist
+
+from harness.processes import ENVIRONMENT
+
+_stores = []
+
+
+def act_as_torchrun(rank):
+    """Collective: gives ranks with no group yet the variables and the store that torchrun would."""
+    name = f"port{len(_stores)}"
+    port_file, store = rank.process.folder / name, None
+    if rank.index == 0:
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+        port_file.write_text(str(port))
+    _stores.append(store)
+    rank.process.meet(name)
+    # Ranks that share a GPU pass for nodes with one GPU each.
+    local_size = 1 if rank.on_cuda and torch.cuda.device_count() < rank.size else rank.size
+    variables = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port_file.read_text(),
+        "WORLD_SIZE": rank.size,
+        "RANK": rank.index,
+        "LOCAL_WORLD_SIZE": local_size,
+        "LOCAL_RANK": rank.index % local_size,
+        "GROUP_RANK": rank.index // local_size,
+        "TORCHELASTIC_RUN_ID": name,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    os.environ.update({key: str(value) for key, value in variables.items()})
+
+
+def launch(launcher, *arguments, device, folder=None, **variables):
+    """Runs `python -m launcher` with two ranks."""
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    with subprocess.Popen(
+        [sys.executable, "-m", launcher, *flags, *map(str, arguments)],
+        cwd=folder,
+        env=os.environ | ENVIRONMENT | hidden | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            output = process.communicate(timeout=180)
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGTERM)  # at which torchrun ends its workers
+            output = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
