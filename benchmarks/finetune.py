@@ -17,9 +17,10 @@ import fsdp_backend as fb
 from fsdp_backend._launch import Layout, Rank, at_least, launch
 from fsdp_backend.demo.timing import Stopwatch
 
-BACKENDS = ("gloo", "fsdp")
-WARM_UP_STEPS = 2
-MEMORY_STEPS = 4
+# The backend and its options. The second shows what is the adapter's gain, and what the backend's.
+SETUPS = {"gloo": ("gloo", None), "unattached": ("fsdp", False), "fsdp": ("fsdp", True)}
+WARM_UP_STEPS = 1
+MEMORY_STEPS = 3
 # Between them these allocate, pack, send, unpack and turn the result into gradients.
 TIMED = {
     "all-gather": ("foreach_all_gather", "foreach_all_gather_copy_out"),
@@ -35,6 +36,12 @@ def timed_collectives(watches: dict[str, Stopwatch]) -> Iterator[None]:
                 timed = watches[label].span()(getattr(_fsdp_param_group, name))
                 patches.enter_context(mock.patch.object(_fsdp_param_group, name, timed))
         yield
+
+
+def new_group(setup: str) -> dist.ProcessGroup:
+    backend, attach = SETUPS[setup]
+    options = None if attach is None else fb.Options(attach=attach)
+    return dist.new_group(backend=backend, pg_options=options)
 
 
 def from_all_ranks(values: list[float]) -> torch.Tensor:
@@ -59,28 +66,30 @@ def median_milliseconds(watches: dict[str, Stopwatch], steps: int) -> dict[str, 
 
 
 def compare_times(rank: Rank, steps: int, tokens: int) -> bool:
-    """The two jobs take turns step by step, so that a drift in the machine's speed hits both."""
+    """The jobs take turns step by step, so that a drift in the machine's speed hits them alike."""
     text = passages(tokens)
     with rank.process_group("gloo"):
-        groups = {name: dist.new_group(backend=name) for name in BACKENDS}
+        groups = {name: new_group(name) for name in SETUPS}
         jobs = {name: Job(group, rank.device, text) for name, group in groups.items()}
         for job in list(jobs.values()) * WARM_UP_STEPS:
             job.step()
         watches = {
-            name: {label: Stopwatch(rank.device) for label in ("step", *TIMED)} for name in BACKENDS
+            name: {label: Stopwatch(rank.device) for label in ("step", *TIMED)} for name in SETUPS
         }
-        for name in BACKENDS * steps:
+        for name in list(SETUPS) * steps:
             dist.barrier()
             with timed_collectives(watches[name]), watches[name]["step"].span():
                 jobs[name].step()
 
-        stock, ours = (median_milliseconds(watches[name], steps) for name in BACKENDS)
-        rank.print(f"\n{'Median ms per step':<36}{'gloo':>8}{'fsdp':>8}{'ratio':>8}")
-        for label, time in ours.items():
-            rank.print(f"  {label:<34}{stock[label]:>8.0f}{time:>8.0f}{stock[label] / time:>7.2f}x")
+        times = {name: median_milliseconds(watches[name], steps) for name in SETUPS}
+        heads = "".join(f"{name:>12}" for name in (*SETUPS, "gloo/fsdp"))
+        rank.print(f"\n{'Median ms per step':<36}{heads}")
+        for label, ours in times["fsdp"].items():
+            cells = "".join(f"{times[name][label]:>12.0f}" for name in SETUPS)
+            rank.print(f"  {label:<34}{cells}{times['gloo'][label] / ours:>11.2f}x")
 
-        stock_losses, losses = (from_all_ranks(jobs[name].losses) for name in BACKENDS)
-        apart = float((losses - stock_losses).abs().max())
+        losses = torch.stack([from_all_ranks(job.losses) for job in jobs.values()])
+        apart = float((losses - losses[0]).abs().max())
         report = fb.report(groups["fsdp"])
         rank.print(f"\nLargest difference between the losses: {apart:.2g}")
         rank.print(f"Paths: {report['paths']}\nFallbacks: {report['fallbacks']}")
@@ -92,19 +101,20 @@ def resident_bytes(field: str) -> int:
     return 1024 * int(dict(line.split(":", 1) for line in lines)[field].split()[0])
 
 
-def measure_memory(rank: Rank, backend: str, tokens: int) -> bool:
-    with rank.process_group(backend):
-        job = Job(dist.group.WORLD, rank.device, passages(tokens))
+def measure_memory(rank: Rank, setup: str, tokens: int) -> bool:
+    with rank.process_group("gloo"):
+        group = new_group(setup)
+        job = Job(group, rank.device, passages(tokens))
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading the model
         for _ in range(MEMORY_STEPS):
             job.step()
         resident = resident_bytes("VmHWM")
         # A shared page is resident in each rank that has read it. Charge all of it to its owner.
-        memory = fb.report()["memory"] if backend == "fsdp" else {}
+        memory = {} if setup == "gloo" else fb.report(group)["memory"]
         owned = memory.get("pool_bytes", 0) + memory.get("staging_bytes", 0)
         peak = resident - resident_bytes("RssShmem") + owned
         mebibytes = from_all_ranks([peak, owned, resident]).amax(dim=0) / 2**20
-        rank.print(f"  {backend:<14}" + "".join(f"{value:>18.0f}" for value in mebibytes))
+        rank.print(f"  {setup:<14}" + "".join(f"{value:>18.0f}" for value in mebibytes))
     return True
 
 
@@ -112,7 +122,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, least, default, meaning in [
         ("--ranks", 2, 2, "CPU ranks"),
-        ("--steps", 1, 10, "timed steps on each backend"),
+        ("--steps", 1, 8, "timed steps on each backend"),
         ("--tokens", 2, 128, "tokens per rank and step"),
     ]:
         meaning += " (default: %(default)s)"
@@ -127,10 +137,8 @@ def main() -> int:
     columns = ("peak", "pool and staging", "with peers' pages")
     print(f"\n{'MiB per rank':<16}" + "".join(f"{name:>18}" for name in columns), flush=True)
     # New processes for each, since neither the heap nor the pool returns all that it has held.
-    for backend in BACKENDS:
-        status = status or launch(
-            partial(measure_memory, backend=backend, tokens=flags.tokens), layout
-        )
+    for setup in SETUPS:
+        status = status or launch(partial(measure_memory, setup=setup, tokens=flags.tokens), layout)
     return status
 
 

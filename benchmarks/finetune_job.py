@@ -28,7 +28,7 @@ class Job:
         # Without dropout, so that two runs in one process can be compared step by step.
         self.model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval()
         # DTensor takes meshes that differ only in their groups for equal.
-        name = dist.get_backend(group)
+        name = f"group{group.group_name}"
         mesh = DeviceMesh.from_group(group, device.type, mesh_dim_names=(name,))
         for block in self.model.transformer.h:
             fully_shard(block, mesh=mesh)

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
 
 import fsdp_backend as fb
-from fsdp_backend.fsdp2 import seams
+from fsdp_backend.fsdp2 import attaching, seams
 from harness import each, on_ranks
 from harness.adapter import (
     BF16,
@@ -24,6 +24,7 @@ from harness.adapter import (
     usual_calls,
 )
 from harness.errors import assert_mentions
+from test_unavailable import short_of_shared_memory
 
 
 def packs(rank, model):
@@ -225,3 +226,29 @@ def test_one_rank_has_nothing_to_attach(rank):
         activity = check_against_unattached(rank, lambda rank: train(rank, stack(rank)))
     assert not activity.calls and not activity.fallbacks
     assert_said(rank, lines, "left as it is", "one rank")
+
+
+@pytest.mark.host_only("a limit on file sizes does not bound device memory")
+@on_ranks(2, fresh=True)
+def test_a_group_without_the_fast_path_is_left_to_fsdp(rank):
+    rank = rank.in_new_group()
+    model = stack(rank)
+    with short_of_shared_memory(rank, 1), rank.record() as activity, startup_lines() as lines:
+        assert packs(rank, model)
+    assert {path for _, path in activity.calls} == {"stock"}
+    assert rank.memory()["pool_bytes"] == 0
+    assert_said(rank, lines, "on the stock path", "on rank 1")
+
+
+@on_ranks(2)
+def test_a_compiler_traces_through_to_fsdps_own_code(rank):
+    model = train(rank, stack(rank))
+    parameters = seams.units_of(model)[0].fsdp_params
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def traced(gradient, packed):
+        _fsdp_collectives.foreach_reduce_scatter_copy_in([gradient], packed, 2)
+        return attaching._reduce(lambda _: packed + 1, parameters)
+
+    gradient = rank.place(rank.own((4, 3)))
+    assert traced(gradient, rank.empty((12,))).equal(gradient.flatten() + 1)

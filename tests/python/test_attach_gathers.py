@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
 import fsdp_backend as fb
 from harness import each, on_ranks
@@ -89,6 +89,10 @@ def offloading_to_the_cpu(rank):
     return train(rank, stack(rank, mp_policy=BF16, offload_policy=policy))
 
 
+def computing_in_a_wider_dtype(rank):
+    return train(rank, stack(rank, mp_policy=MixedPrecisionPolicy(torch.float64)))
+
+
 PROGRAMS = [
     prefetching_two_ahead,
     asynchronous_throughout,
@@ -98,6 +102,7 @@ PROGRAMS = [
     evaluating_between_steps,
     two_models_by_turns,
     offloading_to_the_cpu,
+    computing_in_a_wider_dtype,
 ]
 
 
@@ -129,6 +134,14 @@ def test_resharding_to_fewer_ranks(rank):
             meshes = models[0][1]._get_fsdp_state()._fsdp_param_group.post_forward_mesh_info
             report = fb.report(meshes.shard_process_group)
             assert list(report["paths"]["all_gather"]) == ["direct"] and not report["fallbacks"]
+
+    if not rank.on_cuda and torch.__version__ < "2.16":  # later releases drop such a gather
+        model = models[0]
+        model(batch(rank, model))
+        handle = model[1].unshard(async_op=True)
+        model[1].reshard()
+        with pytest.raises(RuntimeError, match="resharded between its unshard and the wait"):
+            handle.wait()
 
 
 @pytest.mark.host_only("a GPU gathers into flat buffers")

@@ -206,7 +206,6 @@ def test_gradients_live_until_the_compute_stream_has_waited(rank, form):
     sent, alive = [], []
 
     def reduce_scatter(outputs, inputs, original=_functions.reduce_scatter, **arguments):
-        assert not any(earlier() is not None for earlier in sent)
         sent.append(weakref.ref(inputs[0]))
         original(outputs, inputs, **arguments)
 

@@ -115,7 +115,7 @@ def _copy_out(
 
 def _post_backward(original: Function, unit: Any, *args: Any, **kwargs: Any) -> Any:
     if (attachment := _attachment_of(unit)) is not None:
-        attachment.history.note_backward(unit)
+        attachment.history.note_backward(unit.reduce_grads)
     return original(unit, *args, **kwargs)
 
 
@@ -134,6 +134,7 @@ def _pack(
 
 def _finalize_backward(original: Function, unit: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(unit, *args, **kwargs)
-    if (attachment := _attachment_of(unit)) is not None:
-        attachment.abandon_gather()  # FSDP2 has just dropped any prefetch that backward did not use
+    # FSDP2 has just dropped any prefetch that backward did not use.
+    if (attachment := _attachment_of(unit)) is not None and unit._all_gather_result is None:
+        attachment.abandon_gather()
     return result

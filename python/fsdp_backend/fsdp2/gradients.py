@@ -19,29 +19,19 @@ def plain_tensors(gradients: list[torch.Tensor]) -> list[torch.Tensor] | None:
 class GradientHistory:
     """Chooses the dtype in which a gradient travels, on which the ranks must agree.
 
-    The gradient's own dtype does not always do, since ranks may use different parameters: one has
-    accumulated in fp32, another has a fresh bf16 gradient, and a third has FSDP2's zeros.
+    After a backward without sync, the gradient's own dtype will not do: a rank that used the
+    parameter then has accumulated in fp32, and one that did not has a fresh bf16 gradient.
     """
 
     def __init__(self) -> None:
         self._accumulated = self._accumulating = False
-        self._unused: dict[Any, torch.dtype] = {}
 
-    def note_backward(self, unit: Any) -> None:
-        """Called as a unit's backward ends, before FSDP2 takes the gradients."""
-        self._accumulated, self._accumulating = self._accumulating, not unit.reduce_grads
-        self._unused = {
-            parameter: getattr(full, "grad_dtype", None) or full.dtype
-            for parameter in unit.fsdp_params
-            if (full := getattr(parameter, "_unsharded_param", None)) is not None
-            and full.grad is None
-            and getattr(parameter, "unsharded_accumulated_grad", None) is None
-        }
+    def note_backward(self, syncs: bool) -> None:
+        self._accumulated, self._accumulating = self._accumulating, not syncs
 
-    def wire_dtype(self, parameter: Any, own: torch.dtype, reduce: torch.dtype) -> torch.dtype:
-        dtype = self._unused.get(parameter, own)
-        widens = dtype == reduce or torch.promote_types(dtype, reduce) == reduce
-        return dtype if widens and not self._accumulated else reduce
+    def wire_dtype(self, own: torch.dtype, reduce: torch.dtype) -> torch.dtype:
+        widens = own == reduce or torch.promote_types(own, reduce) == reduce
+        return own if widens and not self._accumulated else reduce
 
 
 class ListReduction:
@@ -76,10 +66,8 @@ class ListReduction:
         if self._gave_input:
             return torch.empty(*size, dtype=dtype, device=device)
         self._gave_input = True
-        for index, parameter in enumerate(self._parameters):
-            gradient = self._gradients[index]
-            wire = self._history.wire_dtype(parameter, gradient.dtype, dtype)
-            if wire != gradient.dtype:
+        for index, gradient in enumerate(self._gradients):
+            if (wire := self._history.wire_dtype(gradient.dtype, dtype)) != gradient.dtype:
                 self._gradients[index] = gradient.to(wire)
         return self
 

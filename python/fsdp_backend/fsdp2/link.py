@@ -65,13 +65,16 @@ class Model:
 
     def __init__(self) -> None:
         self.announced = False
-        self._units: dict[Any, None] = {}
+        self._units: set[Any] = set()
+        self._usual_bytes: dict[dist.ProcessGroup, int] = {}
         self._links: dict[dist.ProcessGroup, Link | None] = {}
 
     @staticmethod
     def of(unit: Any) -> "Model":
         model: Model = vars(unit.comm_ctx).setdefault("_fsdp_backend", Model())
-        model._units[unit] = None
+        if unit not in model._units:
+            model._units.add(unit)
+            model._usual_bytes.clear()
         return model
 
     def link(self, group: dist.ProcessGroup | None, device: torch.device) -> Link | None:
@@ -88,8 +91,10 @@ class Model:
 
     def usual_bytes(self, group: dist.ProcessGroup) -> int:
         """What holds any unit but the largest, which is often a root with far larger embeddings."""
-        sizes = sorted(_gathered_bytes(unit) for unit in self._units if _gathers_over(unit, group))
-        return sizes[-2] if len(sizes) > 1 else 0
+        if group not in self._usual_bytes:
+            sizes = sorted(_gathered_bytes(u) for u in self._units if _gathers_over(u, group))
+            self._usual_bytes[group] = sizes[-2] if len(sizes) > 1 else 0
+        return self._usual_bytes[group]
 
 
 def _gathers_over(unit: Any, group: dist.ProcessGroup) -> bool:

@@ -15,7 +15,14 @@ Function = Callable[..., Any]
 NEWEST_TORCH = (2, 16)
 
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
-_UNIT_ATTRIBUTES = ["comm_ctx", "device", "is_unsharded", "reduce_grads", "_reduce_scatter_comm"]
+_UNIT_ATTRIBUTES = [
+    "comm_ctx",
+    "device",
+    "is_unsharded",
+    "reduce_grads",
+    "_all_gather_result",
+    "_reduce_scatter_comm",
+]
 _PARAMETER_ATTRIBUTES = [
     "all_gather_outputs",
     "alloc_all_gather_outputs",

@@ -30,10 +30,13 @@ class PooledParameters:
         return by_default and all(map(self._is_plain, self.unit.fsdp_params))
 
     def _is_plain(self, parameter: Any) -> bool:
-        outputs = parameter.all_gather_outputs
+        outputs, shard = parameter.all_gather_outputs, parameter._sharded_param_data
+        dtype = parameter.param_dtype or shard.dtype
+        narrows = shard.is_floating_point() and dtype.itemsize < shard.itemsize
         return (
             parameter.fsdp_placement.dim == 0
-            and type(parameter._sharded_param_data) is torch.Tensor
+            and type(shard) is torch.Tensor
+            and (dtype == shard.dtype or narrows)  # else peers would not read the parameters
             and not hasattr(parameter._sharded_local_tensor, "fsdp_pre_all_gather")
             # Storage that FSDP2 made before we came cannot move to the pool.
             and (not outputs or outputs[0] is self._outputs.get(parameter))
