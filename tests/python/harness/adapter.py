@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from fsdp_backend.fsdp2 import attachment, startup
 from harness.data import assert_all_same
+from harness.errors import assert_mentions
 
 WIDTHS = (7, 33, 65, 33, 65, 3)  # odd, so that shards are uneven
 LAYERS = len(WIDTHS) - 1
@@ -114,3 +115,13 @@ def operators_in(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
     return {event.name for event in profile.events()}
+
+
+def packs(rank, model):
+    return any("chunk_cat" in name for name in operators_in(lambda: step(rank, model)))
+
+
+def assert_said(rank, lines, *patterns):
+    assert len(lines) == (1 if rank.index == 0 else 0), lines
+    for line in lines:
+        assert_mentions(line, *patterns)
