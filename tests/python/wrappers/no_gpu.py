@@ -17,6 +17,9 @@ class _Idle:
     def __init__(self, *args, **kwargs):
         pass
 
+    def __eq__(self, other):
+        return isinstance(other, _Idle)
+
     def __getattr__(self, method):
         return _Idle
 

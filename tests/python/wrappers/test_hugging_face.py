@@ -83,12 +83,13 @@ def test_trainer(rank, sharded):
     tokens = values((3 * rank.size, 9), torch.int64, "text") % 51
 
     act_as_torchrun(rank)
+    by_name = {"ddp_backend": "fsdp", "fsdp": True, "fsdp_config": {"version": 2}}
     if not sharded:
         substitute()
     with multi_gpu(rank) if sharded else contextlib.nullcontext():
         arguments = TrainingArguments(
             rank.process.folder / "trainer",
-            **({"ddp_backend": "fsdp", "fsdp": True} if sharded else {"use_cpu": not rank.on_cuda}),
+            **(by_name if sharded else {"use_cpu": not rank.on_cuda}),
             per_device_train_batch_size=3,
             max_steps=toy.STEPS,
             optim="sgd",

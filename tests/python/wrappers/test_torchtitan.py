@@ -95,4 +95,4 @@ def test_trains_as_on_the_stock_backend_with_half_the_bytes(rank):
     )
     toy.assert_paths(report, all_gather="direct", reduce_scatter="staged")
     in_bf16 = toy.STEPS * sum(shard.numel() for shard in shards) * 2
-    assert report["paths"]["reduce_scatter"]["staged"]["bytes"] == in_bf16
+    assert report["paths"]["reduce_scatter"]["staged"]["bytes"] == in_bf16, (report, in_bf16)
