@@ -39,9 +39,13 @@ DeviceChannel::DeviceChannel(Rendezvous& rendezvous, Pool& pool, Provider& hostM
       device_(device),
       settings_(settings) {}
 
+// All of a kernel's blocks must run at once, and each takes a whole SM.
+void DeviceChannel::setSmLimit(int limit) {
+  settings_.smLimit = std::clamp(std::min(limit, device_.smCount()), 1, kMaxBlocks);
+}
+
 void DeviceChannel::acquireDeviceResources() {
-  // All of a kernel's blocks must run at once, and each takes a whole SM.
-  settings_.smLimit = std::clamp(std::min(settings_.smLimit, device_.smCount()), 1, kMaxBlocks);
+  setSmLimit(settings_.smLimit);
   routeWords_ = device_.makeHostWords(kRouteWords);
   homeStream_ = device_.makeStream();
   tables_ = std::make_unique<DeviceTables>(device_, homeStream_.get());

@@ -33,6 +33,7 @@ class DeviceChannel : public Channel {
   // See PeerPools::pair.
   size_t pair(const std::vector<PeerPools::Buffer>& buffers);
   void drain() { watchdog_->drain(); }
+  void setSmLimit(int limit);
 
  private:
   // A call on its way to the device.
