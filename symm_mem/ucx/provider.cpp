@@ -10,6 +10,8 @@
 namespace fsdp {
 namespace {
 
+// All that we use is this old. Asking for our headers' version makes an older library warn.
+constexpr unsigned kLeastMinorVersion = 10;
 constexpr const char* kName = "UCX";
 
 template <class Handle>
@@ -92,7 +94,7 @@ class UcxProvider : public Provider {
     features.field_mask = UCP_PARAM_FIELD_FEATURES;
     features.features = UCP_FEATURE_RMA;
     ucp_context_h context = nullptr;
-    ucx_.check(ucx_.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &features, read, &context),
+    ucx_.check(ucx_.ucp_init_version(UCP_API_MAJOR, kLeastMinorVersion, &features, read, &context),
                "ucp_init");
     context_ = {context, ucx_.ucp_cleanup};
   }
