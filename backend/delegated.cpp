@@ -3,6 +3,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "backend/process_group.hpp"
+#include "backend/stock_path.hpp"
 
 namespace fsdp {
 namespace {
@@ -74,9 +75,17 @@ WorkPtr ProcessGroupFSDP::broadcast(Tensors& tensors, const c10d::BroadcastOptio
 }
 
 WorkPtr ProcessGroupFSDP::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return delegate(
-      "reduce", OpType::REDUCE, tensors, tensors, options,
-      [tensors](auto& stock, const auto& chosen) mutable { return stock.reduce(tensors, chosen); });
+  return delegate("reduce", OpType::REDUCE, tensors, tensors, options,
+                  [tensors](auto& stock, auto chosen) mutable {
+                    if (tensors.size() != 1 || !ncclMisreadsFactor(chosen.reduceOp, tensors[0])) {
+                      return stock.reduce(tensors, chosen);
+                    }
+                    Tensors terms{premultiplied(chosen.reduceOp, tensors[0].data())};
+                    if (stock.getRank() == chosen.rootRank)
+                      terms[0] = tensors[0].data().copy_(terms[0]);
+                    chosen.reduceOp = c10d::ReduceOp::SUM;
+                    return stock.reduce(terms, chosen);
+                  });
 }
 
 WorkPtr ProcessGroupFSDP::gather(std::vector<Tensors>& outputs, Tensors& inputs,

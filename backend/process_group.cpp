@@ -4,6 +4,7 @@
 
 #include "backend/allocator.hpp"
 #include "backend/checks.hpp"
+#include "backend/stock_path.hpp"
 
 namespace fsdp {
 namespace {
@@ -120,7 +121,16 @@ WorkPtr ProcessGroupFSDP::allreduce_coalesced(Tensors& tensors,
   if (device.is_cuda() || !reductionOf(options.reduceOp)) {
     if (!device.is_cuda()) group_.fallBack("all_reduce", whyNotOurs(options.reduceOp));
     return delegate("all_reduce", c10d::OpType::ALLREDUCE, tensors, tensors, options,
-                    [tensors](auto& stock, const auto& chosen) mutable {
+                    [tensors](auto& stock, auto chosen) mutable {
+                      const auto misread = [&](const at::Tensor& tensor) {
+                        return ncclMisreadsFactor(chosen.reduceOp, tensor);
+                      };
+                      if (std::ranges::any_of(tensors, misread)) {
+                        for (at::Tensor& tensor : tensors) {
+                          tensor.data().copy_(premultiplied(chosen.reduceOp, tensor.data()));
+                        }
+                        chosen.reduceOp = c10d::ReduceOp::SUM;
+                      }
                       return tensors.size() == 1 ? stock.allreduce(tensors, chosen)
                                                  : stock.allreduce_coalesced(tensors, chosen);
                     });

@@ -100,6 +100,7 @@ class StockCall {
     if (type == at::kShort || type == at::kBool || item.listed) return false;
     const Reduction reduction = request_.reduction();
     if (reduction >= Reduction::Min) return !at::isFloatingType(type);
+    if (ncclMisreadsFactor(request_.op, item.full[0])) return false;
     return reduction == Reduction::Sum || item.full[0].is_cuda();
   }
 
@@ -208,6 +209,16 @@ class StockCall {
 };
 
 }  // namespace
+
+bool ncclMisreadsFactor(const c10d::ReduceOp& op, const at::Tensor& tensor) {
+  return op == c10d::ReduceOp::PREMUL_SUM && tensor.is_cuda() &&
+         tensor.scalar_type() == at::kBFloat16;
+}
+
+at::Tensor premultiplied(const c10d::ReduceOp& op, const at::Tensor& tensor) {
+  const Operand factor = Request{Collective::AllReduce, op}.factor();
+  return factor.tensor.defined() ? tensor * factor.tensor.reshape({}) : tensor * factor.number;
+}
 
 uint64_t runOnStock(const Request& request, c10d::Backend& stock) {
   return StockCall(request, stock).run();
