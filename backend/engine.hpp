@@ -82,6 +82,7 @@ class Engine {
   void closeChannel();
   // Runs `body` with this timeout in place of the group's.
   void withTimeout(std::chrono::milliseconds timeout, const std::function<void()>& body);
+  bool hasTriedToOpen() const { return triedToOpen_; }
   void abortWaits() { patience_->aborted = true; }
 
   Group& group_;

@@ -17,8 +17,8 @@ StreamHandle handleOf(c10::Stream /*stream*/) {
 }
 
 // Unknown without the toolkit. Only NCCL runs in this build, and it finds out for itself.
-bool isCapturing(c10::Stream /*stream*/) {
-  return false;
+uint64_t captureOf(c10::Stream /*stream*/) {
+  return 0;
 }
 
 }  // namespace fsdp

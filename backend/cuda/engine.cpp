@@ -14,10 +14,11 @@
 namespace fsdp {
 namespace {
 
-// At eight ranks a transfer is then 4 MiB, which keeps a copy engine ahead of the host.
+// At eight ranks a round then moves 28 MiB, beside which its signals cost little.
 constexpr size_t kDefaultStagingBytes = size_t{64} << 20;
-// One for the kernel, and one that is large enough for the copy engines.
-constexpr std::array<int64_t, 2> kSelfTestElements{1001, (1 << 19) + 1001};
+// One for the kernel, and one for the copy engines, which the self-test gives less than usual.
+constexpr std::array<int64_t, 2> kSelfTestElements{1001, (1 << 15) + 1001};
+constexpr size_t kSelfTestCopyBytes = size_t{64} << 10;
 
 bool endsProcessOnFailure() {
   const auto mode = c10::utils::get_env("TORCH_NCCL_ASYNC_ERROR_HANDLING");
@@ -47,7 +48,7 @@ std::shared_ptr<c10::Event> CudaEngine::latest() {
 
 WorkPtr CudaEngine::delegate(Delegation delegation) {
   // With no calls of ours to keep in order, NCCL's own Work is the best there is.
-  if (!sharedChannel() || whyNotNow()) return callStock(delegation, delegation.async);
+  if (!sharedChannel()) return callStock(delegation, delegation.async);
   Job job{delegation.type, delegation.async, delegation.outputs, {}};
   job.body = [this, delegation = std::move(delegation)] {
     if (channel_) channel_->board().throwIfFailed();
@@ -57,8 +58,8 @@ WorkPtr CudaEngine::delegate(Delegation delegation) {
 }
 
 std::optional<std::string> CudaEngine::whyNotNow() {
-  if (!isCapturing(queue_.currentStream())) return std::nullopt;
-  return "a CUDA graph is being captured";
+  if (hasTriedToOpen() || !isCapturing(queue_.currentStream())) return std::nullopt;
+  return "a CUDA graph is being captured before the group's first eager call";
 }
 
 std::shared_ptr<Channel> CudaEngine::openChannel(const ChannelSettings& settings) {
@@ -84,6 +85,7 @@ std::shared_ptr<Channel> CudaEngine::openChannel(const ChannelSettings& settings
 
 std::string CudaEngine::testChannel() {
   std::string fault;
+  channel().setCopyEngineBytes(kSelfTestCopyBytes);
   for (const int64_t elements : kSelfTestElements) {
     const std::string found =
         selfTest(device_, group_.rank, group_.size, elements, [&](const Call& call) {
@@ -94,6 +96,7 @@ std::string CudaEngine::testChannel() {
         });
     if (fault.empty()) fault = found;
   }
+  channel().setCopyEngineBytes(DeviceSettings{}.copyEngineBytes);
   return fault;
 }
 

@@ -46,10 +46,11 @@ StreamHandle handleOf(c10::Stream stream) {
   return c10::cuda::CUDAStream(stream).stream();
 }
 
-bool isCapturing(c10::Stream stream) {
+uint64_t captureOf(c10::Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  C10_CUDA_CHECK(cudaStreamIsCapturing(c10::cuda::CUDAStream(stream).stream(), &status));
-  return status != cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  C10_CUDA_CHECK(cudaStreamGetCaptureInfo(c10::cuda::CUDAStream(stream).stream(), &status, &id));
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
 }
 
 }  // namespace fsdp

@@ -16,7 +16,11 @@ struct Gpu {
 // Opened once, and kept until the process ends. Throws Unavailable.
 Gpu gpuAt(int ordinal);
 StreamHandle handleOf(c10::Stream stream);
-bool isCapturing(c10::Stream stream);
+// Names the graph capture that the stream is part of; zero if none.
+uint64_t captureOf(c10::Stream stream);
+inline bool isCapturing(c10::Stream stream) {
+  return captureOf(stream) != 0;
+}
 
 // From now on `listener` hears of each segment that torch's allocator is about to free. It runs
 // under that allocator's lock.

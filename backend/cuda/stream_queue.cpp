@@ -114,19 +114,22 @@ WorkPtr StreamQueue::submit(Job job) {
   const c10::Stream current = currentStream();
   const c10::Stream stream = job.async ? ownStream_ : current;
   // A capture may neither query events nor depend on those from outside it.
-  const bool chained = !isCapturing(current);
-  if (chained) {
+  const uint64_t capture = captureOf(current);
+  if (capture == 0) {
     while (!held_.empty() && held_.front().first->query()) {
       held_.front().second->release();
       held_.pop_front();
     }
-    if (latest_ && latestStream_ != stream) latest_->block(stream);
+  } else if (std::exchange(capture_, capture) != capture) {
+    captured_ = {};
   }
+  End& latest = capture == 0 ? eager_ : captured_;
   const auto done = std::make_shared<c10::Event>(device_.type());
   if (stream != current) {
     done->record(current);
     done->block(stream);
   }
+  if (latest.event && latest.stream != stream) latest.event->block(stream);
 
   std::exception_ptr error;
   try {
@@ -137,11 +140,8 @@ WorkPtr StreamQueue::submit(Job job) {
   }
   done->record(stream);
   const auto held = stream != current ? std::make_shared<Held>(std::move(job.body)) : nullptr;
-  if (chained) {
-    latest_ = done;
-    latestStream_ = stream;
-    if (held) held_.emplace_back(done, held);
-  }
+  latest = {done, stream};
+  if (held && capture == 0) held_.emplace_back(done, held);
   if (error) std::rethrow_exception(error);
   return c10::make_intrusive<Work>(rank_, job, stream, done, held, failure_);
 }

@@ -26,8 +26,8 @@ class StreamQueue {
 
   WorkPtr submit(Job job);
   c10::Stream currentStream() const;
-  // The end of the latest call; null before the first.
-  const std::shared_ptr<c10::Event>& latest() const { return latest_; }
+  // The end of the latest call outside a graph; null before the first.
+  const std::shared_ptr<c10::Event>& latest() const { return eager_.event; }
   const std::shared_ptr<LateFailure>& failure() const { return failure_; }
   // For when the device has finished.
   void releaseTensors() { held_.clear(); }
@@ -35,12 +35,17 @@ class StreamQueue {
  private:
   class Held;
   class Work;
+  struct End {
+    std::shared_ptr<c10::Event> event;
+    std::optional<c10::Stream> stream;
+  };
 
   at::Device device_;
   int rank_;
   c10::Stream ownStream_;
-  std::shared_ptr<c10::Event> latest_;
-  std::optional<c10::Stream> latestStream_;
+  End eager_;
+  End captured_;
+  uint64_t capture_ = 0;
   std::deque<std::pair<std::shared_ptr<c10::Event>, std::shared_ptr<Held>>> held_;
   std::shared_ptr<LateFailure> failure_ = std::make_shared<LateFailure>();
 };

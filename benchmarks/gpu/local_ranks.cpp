@@ -22,17 +22,29 @@ Pointer toPointer(uintptr_t address) {
   return reinterpret_cast<Pointer>(address);  // NOLINT(performance-no-int-to-ptr): from Python
 }
 
+// Made once and side by side, so that each has a hardware queue of its own.
+LoneDevice::Streams streamsOf(int rank, int size) {
+  static auto& streams = *new std::vector<LoneDevice::Streams>;
+  const auto gpu = openGpuDevice(0);
+  while (std::ssize(streams) < size) streams.push_back({gpu->makeStream(), gpu->makeStream()});
+  return streams[rank];
+}
+
+MemoryDriver& gpuMemory() {
+  static auto* driver = openGpuMemory(0).release();
+  return *driver;
+}
+
 struct Rank {
   Rank(const std::shared_ptr<KeyValueStore>& store, int index, int size)
-      : rendezvous(store, index, size, patience) {
-    patience->timeout = std::chrono::seconds(10);
+      : rendezvous(store, index, size, patience), device(streamsOf(index, size)) {
+    patience->timeout = std::chrono::seconds(3);
   }
 
   std::shared_ptr<Patience> patience = std::make_shared<Patience>();
   Rendezvous rendezvous;
   LoneDevice device;
-  std::unique_ptr<MemoryDriver> driver = openGpuMemory(0);
-  VmmProvider provider{*driver};
+  VmmProvider provider{gpuMemory()};
   Pool pool{provider};
   MemfdProvider hostMemory;
   Call call;
@@ -73,7 +85,9 @@ class LocalRanks {
   void describe(bool gathers, const std::vector<uint64_t>& counts,
                 const std::vector<Addresses>& shardsAndFulls) {
     CallShape shape{gathers ? Collective::AllGather : Collective::ReduceScatter,
-                    gathers ? Reduction::Sum : Reduction::Avg, "benchmark", {}};
+                    gathers ? Reduction::Sum : Reduction::Avg,
+                    "benchmark",
+                    {}};
     for (const uint64_t count : counts) {
       Segment& segment = shape.segments.emplace_back();
       segment.shardType = gathers ? Scalar::BF16 : Scalar::F32;
@@ -93,7 +107,7 @@ class LocalRanks {
   bool runTogether() {
     onEveryRank([](Rank& rank, size_t /*index*/) {
       for (int call = 0; call < kHeaderSlots; ++call) {
-        rank.channel->enqueue(rank.call, rank.device.callStream.get(),
+        rank.channel->enqueue(rank.call, rank.device.callStream(),
                               [&rank](const Outcome& outcome) { rank.route = outcome.route; });
       }
       rank.channel->drain();
@@ -107,9 +121,9 @@ class LocalRanks {
   uint64_t enqueueAlone(uintptr_t stream, int smLimit) {
     Rank& rank = ranks_[0];
     rank.channel->setSmLimit(smLimit);
-    const uint64_t before = rank.device.launches;
+    const uint64_t before = rank.device.launches();
     rank.channel->enqueue(rank.call, toPointer<StreamHandle>(stream), [](const Outcome&) {});
-    return rank.device.launches - before;
+    return rank.device.launches() - before;
   }
 
  private:

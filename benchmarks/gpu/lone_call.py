@@ -10,21 +10,22 @@ from local_ranks import LocalRanks
 RANKS = 8
 MIB = 2**20
 NEVER = 2**62
+_STALL_CYCLES = 12_000_000
 
 
-def device_microseconds(work: Callable[[], object], repeats: int = 15) -> float:
-    """The median, with the cache emptied, and with the host's enqueueing hidden behind a stall."""
-    evictor = torch.empty(128 * MIB, dtype=torch.uint8, device="cuda")
+def device_microseconds(work: Callable[[], object], burst: int = 4) -> float:
+    """The median of bursts. Each is enqueued behind a stall, so that the host does not count."""
     times = []
-    for _ in range(repeats + 1):
+    for _ in range(8):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(4_000_000)
-        evictor.max()
-        start.record()
+        torch.cuda._sleep(_STALL_CYCLES)
         work()
+        start.record()
+        for _ in range(burst):
+            work()
         end.record()
         end.synchronize()
-        times.append(1000 * start.elapsed_time(end))
+        times.append(1000 * start.elapsed_time(end) / burst)
     return statistics.median(times[1:])
 
 
@@ -37,7 +38,6 @@ class LoneCall:
         *,
         gathers: bool = False,
         symmetric: bool = False,
-        sms: int = 16,
         staging: int = 64 * MIB,
         copy_engines_from: int | None = None,
     ) -> None:
@@ -67,11 +67,10 @@ class LoneCall:
         for results, wanted in zip(self.fulls if gathers else self._shards, expected, strict=True):
             if not all(map(torch.equal, results, wanted)):
                 raise RuntimeError("the call gave wrong values")
-        self.sms = sms
 
-    def enqueue(self) -> int:
+    def enqueue(self, sms: int = 16) -> int:
         """Returns how many kernels it launched."""
-        return self._ranks.enqueue_alone(torch.cuda.current_stream().cuda_stream, self.sms)
+        return self._ranks.enqueue_alone(torch.cuda.current_stream().cuda_stream, sms)
 
     def _random(self, rank: int, count: int, symmetric: bool) -> torch.Tensor:
         if not symmetric:

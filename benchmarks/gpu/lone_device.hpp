@@ -3,18 +3,29 @@
 // numbers again, it does all its waits, and each passes at once.
 #pragma once
 
+#include <array>
+#include <vector>
+
 #include "coalescing/cuda/gpu_device.hpp"
 
 namespace fsdp::bench {
 
 class LoneDevice : public Device {
  public:
+  // A rank has one stream for its calls and one for all of its channel's. With more, ranks would
+  // come to share a hardware queue, and deadlock.
+  using Streams = std::array<std::shared_ptr<void>, 2>;
+
+  explicit LoneDevice(Streams streams) : streams_(std::move(streams)) {}
+
+  StreamHandle callStream() const { return streams_[0].get(); }
+  uint64_t launches() const { return launches_; }
   void peersStopAfter(uint32_t call) { lastSharedCall_ = call; }
 
   int smCount() override { return gpu_->smCount(); }
-  // One for all of the channel's, as ranks that came to share a hardware queue would deadlock.
-  std::shared_ptr<void> makeStream() override { return sideStream_; }
+  std::shared_ptr<void> makeStream() override { return streams_[1]; }
   std::unique_ptr<Event> makeEvent() override { return gpu_->makeEvent(); }
+  uint64_t captureOf(StreamHandle stream) override { return gpu_->captureOf(stream); }
   std::shared_ptr<uint32_t> makeHostWords(size_t count) override {
     return gpu_->makeHostWords(count);
   }
@@ -41,7 +52,7 @@ class LoneDevice : public Device {
     KernelArguments repeated = arguments;
     repeated.call = sharedCallLike(arguments.call);
     gpu_->launch(repeated, blocks, stream);
-    ++launches;
+    ++launches_;
   }
 
  private:
@@ -51,12 +62,9 @@ class LoneDevice : public Device {
   }
 
   std::unique_ptr<Device> gpu_ = openGpuDevice(0);
-  std::shared_ptr<void> sideStream_ = gpu_->makeStream();
+  Streams streams_;
   uint32_t lastSharedCall_ = UINT32_MAX;
-
- public:
-  const std::shared_ptr<void> callStream = gpu_->makeStream();
-  uint64_t launches = 0;
+  uint64_t launches_ = 0;
 };
 
 }  // namespace fsdp::bench

@@ -35,7 +35,7 @@ std::unique_ptr<DeviceChannel> DeviceChannel::open(Rendezvous& rendezvous, Pool&
 
 DeviceChannel::DeviceChannel(Rendezvous& rendezvous, Pool& pool, Provider& hostMemory,
                              Device& device, const DeviceSettings& settings)
-    : Channel(rendezvous, pool, hostMemory, settings, sizeof(DeviceControl)),
+    : Channel(rendezvous, pool, hostMemory, settings, kControls * sizeof(DeviceControl)),
       device_(device),
       settings_(settings) {}
 
@@ -50,16 +50,17 @@ void DeviceChannel::acquireDeviceResources() {
   homeStream_ = device_.makeStream();
   tables_ = std::make_unique<DeviceTables>(device_, homeStream_.get());
   copyEngines_ = std::make_unique<CopyEngines>(device_);
+  graphs_ = std::make_unique<Graphs>(device_, homeStream_.get());
   Watchdog::Hooks hooks;
   hooks.whyStuck = [this](const auto&... what) { return whyStuck(what...); };
   hooks.failed = settings_.onFailure;
   hooks.openGates = [this](uint32_t call, uint64_t fingerprint) {
-    KernelArguments arguments = groupArguments();
+    KernelArguments arguments = groupArguments(/*replayed=*/false);
     arguments.call = call;
     arguments.fingerprint = fingerprint;
     return openGates(arguments);
   };
-  watchdog_ = std::make_unique<Watchdog>(device_, board_, topology_, std::move(hooks));
+  watchdog_ = std::make_unique<Watchdog>(device_, board_, *graphs_, topology_, std::move(hooks));
 }
 
 size_t DeviceChannel::pair(const std::vector<PeerPools::Buffer>& buffers) {
@@ -72,33 +73,96 @@ void DeviceChannel::enqueue(const Call& call, StreamHandle stream, Finished fini
   const auto plan = plans_.planFor(call.shape);
   Launch launch{call, plan, Offer(*plan, call, pools_, policy_), {}};
   enforcePolicy(launch);
+  auto report = [plan, finished = std::move(finished),
+                 reason = launch.offer.fallbackReason(pools_)](Route route) {
+    finished({route, plan->bytesSent(route), route == Route::Staged ? reason : std::string()});
+  };
+  try {
+    if (const uint64_t id = device_.captureOf(stream); id != 0) {
+      capture(launch, stream, id, std::move(report));
+    } else {
+      enqueueEagerly(launch, stream, std::move(report));
+    }
+  } catch (const Unavailable& error) {
+    failToEnqueue(*plan, error);
+    board_.throwIfFailed();
+  }
+}
+
+void DeviceChannel::enqueueEagerly(Launch& launch, StreamHandle stream, Graphs::Report report) {
   const uint64_t pairing = chooseForm(launch);
-  launch.fingerprint = mix(plan->fingerprint, pairing);
+  KernelArguments arguments = groupArguments(/*replayed=*/false);
+  arguments.fingerprint = mix(launch.plan->fingerprint, pairing);
 
   // Only a kernel that is offered a direct route knows which one ran.
   const Route known = pairing != 0 ? Route::ViaOutputs : Route::Staged;
   if (!launch.byCopyEngine && launch.offer.now != 0) {
-    launch.routeWord = routeWords_.get() + routeWordsUsed_++ % kRouteWords;
+    arguments.routeWord = routeWords_.get() + routeWordsUsed_++ % kRouteWords;
   }
-  auto report = [plan, known, word = launch.routeWord, finished = std::move(finished),
-                 reason = launch.offer.fallbackReason(pools_)] {
-    const Route route = word != nullptr ? static_cast<Route>(*word) : known;
-    finished({route, plan->bytesSent(route), route == Route::Staged ? reason : std::string()});
+  auto finished = [known, word = arguments.routeWord, report = std::move(report)] {
+    report(word != nullptr ? static_cast<Route>(*word) : known);
   };
 
-  const size_t unfinished = watchdog_->begin(
-      {plan, nextCall_, launch.fingerprint, pairing, launch.byCopyEngine, std::move(report)},
-      stream);
+  const size_t unfinished =
+      watchdog_->begin({launch.plan, nextCall_, arguments.fingerprint, pairing, launch.byCopyEngine,
+                        /*replayed=*/false, std::move(finished)},
+                       stream);
   try {
-    for (const Batch& batch : plan->batches) enqueueBatch(launch, batch, stream);
+    graphs_->enter(stream, 0);
+    for (const Batch& batch : launch.plan->batches) {
+      describeBatch(launch, batch, arguments);
+      arguments.call = nextCall_++;
+      if (launch.byCopyEngine) {
+        enqueueOnCopyEngines(launch, batch, arguments, stream);
+        continue;
+      }
+      arguments.launch = ++launches_;
+      if (launch.offer.now != 0) {
+        arguments.peerWindows = tables_->peerWindows(pools_.filledRows(), stream);
+      }
+      std::ranges::copy(tables_->schedulesOf(launch.plan, batch, stream), arguments.schedules);
+      launchWholeBatch(launch, batch, arguments, stream);
+    }
+    graphs_->leave(stream, 0);
     watchdog_->end(stream);
   } catch (const Unavailable& error) {
-    board_.fail(
-        concat("rank ", topology_.rank, " could not enqueue ", titleOf(*plan), ": ", error.what()));
+    failToEnqueue(*launch.plan, error);
     endBrokenCall(stream);
-    board_.throwIfFailed();
+    throw;
   }
   if (unfinished >= kRouteWords) drain();
+}
+
+// Always as kernels: a stream's wait would freeze the call's number in the graph.
+void DeviceChannel::capture(const Launch& launch, StreamHandle stream, uint64_t capture,
+                            Graphs::Report report) {
+  board_.throwIfFailed();
+  const Plan& plan = *launch.plan;
+  KernelArguments arguments = groupArguments(/*replayed=*/true);
+  arguments.fingerprint = plan.fingerprint;
+  std::vector<DeviceTables::Schedules> schedules;
+  graphs_->prepare(watchdog_->latest(), [&](StreamHandle home) {
+    if (launch.offer.now != 0) {
+      arguments.peerWindows = tables_->peerWindows(pools_.filledRows(), home);
+    }
+    while (schedules.size() < plan.batches.size()) {
+      schedules.push_back(tables_->lastingSchedulesOf(plan, schedules.size(), home));
+    }
+  });
+  graphs_->watch(launch.plan, std::move(report), arguments);
+
+  graphs_->enter(stream, capture);
+  for (size_t index = 0; index < schedules.size(); ++index) {
+    describeBatch(launch, plan.batches[index], arguments);
+    std::ranges::copy(schedules[index], arguments.schedules);
+    launchWholeBatch(launch, plan.batches[index], arguments, stream);
+  }
+  graphs_->leave(stream, capture);
+}
+
+void DeviceChannel::failToEnqueue(const Plan& plan, const std::exception& error) {
+  board_.fail(
+      concat("rank ", topology_.rank, " could not enqueue ", titleOf(plan), ": ", error.what()));
 }
 
 // So that the watchdog can tell when the part that was enqueued has left the streams.
@@ -129,9 +193,10 @@ uint64_t DeviceChannel::chooseForm(Launch& launch) const {
   const CallShape& shape = launch.call.shape;
   if (!suitsCopyEngines(shape, topology_.size, settings_.copyEngineBytes)) return 0;
   if (launch.offer.now == 0) {
-    const size_t cellBytes = topology_.stagingBytes / kStagingSlots / topology_.size;
+    const int cells = shape.collective == Collective::AllGather ? 1 : topology_.size;
+    const size_t longestTransfer = topology_.stagingBytes / kStagingSlots / cells;
     launch.byCopyEngine =
-        cellBytes >= settings_.copyEngineBytes && launch.call.factor.address == nullptr;
+        longestTransfer >= settings_.copyEngineBytes && launch.call.factor.address == nullptr;
     return 0;
   }
   if (shape.collective != Collective::AllGather) return 0;
@@ -154,22 +219,20 @@ uint64_t DeviceChannel::chooseForm(Launch& launch) const {
   return name | 1;
 }
 
-KernelArguments DeviceChannel::groupArguments() const {
+KernelArguments DeviceChannel::groupArguments(bool replayed) const {
   KernelArguments arguments{};
   arguments.rank = topology_.rank;
   arguments.size = topology_.size;
-  arguments.stagingOffset = staging_[0] - window_.of(0);
   for (int rank = 0; rank < topology_.size; ++rank) {
-    arguments.controls[rank] = reinterpret_cast<DeviceControl*>(window_.of(rank));
+    arguments.controls[rank] = reinterpret_cast<DeviceControl*>(window_.of(rank)) + replayed;
   }
+  arguments.stagingOffset = staging_[0] - reinterpret_cast<std::byte*>(arguments.controls[0]);
   return arguments;
 }
 
-void DeviceChannel::enqueueBatch(const Launch& launch, const Batch& batch, StreamHandle stream) {
+void DeviceChannel::describeBatch(const Launch& launch, const Batch& batch,
+                                  KernelArguments& arguments) {
   const Call& call = launch.call;
-  KernelArguments arguments = groupArguments();
-  arguments.call = nextCall_++;
-  arguments.fingerprint = launch.fingerprint;
   arguments.reduction = call.shape.reduction;
   arguments.accumulate = call.accumulate;
   arguments.factor = call.factor;
@@ -178,40 +241,39 @@ void DeviceChannel::enqueueBatch(const Launch& launch, const Batch& batch, Strea
                     arguments.buffers);
   std::ranges::copy(std::span(call.scales).subspan(batch.firstSegment, batch.segmentCount),
                     arguments.scales);
+}
 
-  if (launch.byCopyEngine) {
-    const Route route = launch.pairings.empty() ? Route::Staged : Route::ViaOutputs;
-    const Schedule& schedule = batch.on(route);
-    // Uploaded before the lanes part, so that both see it.
-    const Step* steps =
-        needsKernel(arguments, schedule.steps)
-            ? tables_->schedulesOf(launch.plan, batch, stream)[static_cast<size_t>(route)].steps
-            : nullptr;
-    const auto pairedBuffer = [&](uint32_t buffer, int rank) {
-      return launch.pairings[batch.firstBuffer + buffer]->byRank[rank];
-    };
-    const auto launchMoves = [&](size_t first, size_t end, StreamHandle lane) {
-      arguments.schedules[0] = {steps + first, nullptr, static_cast<uint32_t>(end - first), 0};
-      device_.launch(arguments, blocksFor(std::span(schedule.steps).subspan(first, end - first)),
-                     lane);
-    };
-    copyEngines_->enqueue({arguments, schedule, pairedBuffer, launchMoves}, stream);
-    return;
-  }
+void DeviceChannel::enqueueOnCopyEngines(const Launch& launch, const Batch& batch,
+                                         KernelArguments& arguments, StreamHandle stream) {
+  const Route route = launch.pairings.empty() ? Route::Staged : Route::ViaOutputs;
+  const Schedule& schedule = batch.on(route);
+  // Uploaded before the lanes part, so that both see it.
+  const Step* steps =
+      needsKernel(arguments, schedule.steps)
+          ? tables_->schedulesOf(launch.plan, batch, stream)[static_cast<size_t>(route)].steps
+          : nullptr;
+  const auto pairedBuffer = [&](uint32_t buffer, int rank) {
+    return launch.pairings[batch.firstBuffer + buffer]->byRank[rank];
+  };
+  const auto launchMoves = [&](size_t first, size_t end, StreamHandle lane) {
+    arguments.schedules[0] = {steps + first, nullptr, static_cast<uint32_t>(end - first), 0};
+    device_.launch(arguments, blocksFor(std::span(schedule.steps).subspan(first, end - first)),
+                   lane);
+  };
+  copyEngines_->enqueue({arguments, schedule, pairedBuffer, launchMoves}, stream);
+}
 
+void DeviceChannel::launchWholeBatch(const Launch& launch, const Batch& batch,
+                                     KernelArguments& arguments, StreamHandle stream) {
   const auto patience = rendezvous_.patience().timeout.load() + kKernelExtraPatience;
   arguments.wholeBatch = true;
-  arguments.launch = ++launches_;
   arguments.patienceNanoseconds = std::chrono::nanoseconds(patience).count();
   arguments.abortWord = watchdog_->abortWord();
-  arguments.routeWord = launch.routeWord;
   arguments.offers = launch.offer.now;
   if (launch.offer.now != 0) {
-    arguments.peerWindows = tables_->peerWindows(pools_.filledRows(), stream);
     std::copy_n(launch.offer.locations.data() + batch.firstBuffer, batch.bufferCount,
                 arguments.locations);
   }
-  std::ranges::copy(tables_->schedulesOf(launch.plan, batch, stream), arguments.schedules);
   device_.launch(arguments, blocksFor(batch.on(Route::Staged).steps), stream);
 }
 

@@ -11,8 +11,8 @@ namespace fsdp {
 
 struct DeviceSettings : ChannelSettings {
   int smLimit = 16;
-  // An estimate: a copy takes a few microseconds to enqueue, and about as long to move this much.
-  size_t copyEngineBytes = size_t{1} << 20;
+  // The host takes about 5 us to enqueue a copy, a quarter of what this much takes on NVLink.
+  size_t copyEngineBytes = size_t{8} << 20;
   // See Watchdog::Hooks::failed.
   std::function<void(const std::string&)> onFailure = [](const std::string&) {};
 };
@@ -29,11 +29,14 @@ class DeviceChannel : public Channel {
   // The call runs after the channel's earlier ones, whichever streams they were on. `finished` runs
   // later, on any thread, if it succeeds. Throws GroupFailure after a failure, and CallRejected,
   // with nothing enqueued, if this rank's buffers break the route policy.
+  // In a graph capture the caller orders that capture's calls, and `finished` runs only once.
   void enqueue(const Call& call, StreamHandle stream, Finished finished);
   // See PeerPools::pair.
   size_t pair(const std::vector<PeerPools::Buffer>& buffers);
   void drain() { watchdog_->drain(); }
+  // Between calls. The second on all ranks alike.
   void setSmLimit(int limit);
+  void setCopyEngineBytes(size_t bytes) { settings_.copyEngineBytes = bytes; }
 
  private:
   // A call on its way to the device.
@@ -43,8 +46,6 @@ class DeviceChannel : public Channel {
     Offer offer;
     std::vector<const PeerPools::Pairing*> pairings;  // by buffer; empty unless it relies on them
     bool byCopyEngine = false;
-    uint32_t* routeWord = nullptr;
-    uint64_t fingerprint = 0;
   };
 
   DeviceChannel(Rendezvous& rendezvous, Pool& pool, Provider& hostMemory, Device& device,
@@ -53,8 +54,15 @@ class DeviceChannel : public Channel {
 
   void enforcePolicy(const Launch& launch) const;
   uint64_t chooseForm(Launch& launch) const;
-  KernelArguments groupArguments() const;
-  void enqueueBatch(const Launch& launch, const Batch& batch, StreamHandle stream);
+  void enqueueEagerly(Launch& launch, StreamHandle stream, Graphs::Report report);
+  void capture(const Launch& launch, StreamHandle stream, uint64_t capture, Graphs::Report report);
+  void failToEnqueue(const Plan& plan, const std::exception& error);
+  KernelArguments groupArguments(bool replayed) const;
+  static void describeBatch(const Launch& launch, const Batch& batch, KernelArguments& arguments);
+  void enqueueOnCopyEngines(const Launch& launch, const Batch& batch, KernelArguments& arguments,
+                            StreamHandle stream);
+  void launchWholeBatch(const Launch& launch, const Batch& batch, KernelArguments& arguments,
+                        StreamHandle stream);
   void endBrokenCall(StreamHandle stream);
   int blocksFor(std::span<const Step> steps) const;
 
@@ -66,6 +74,7 @@ class DeviceChannel : public Channel {
   std::shared_ptr<void> homeStream_;
   std::unique_ptr<DeviceTables> tables_;
   std::unique_ptr<CopyEngines> copyEngines_;
+  std::unique_ptr<Graphs> graphs_;
   // Last, so that it waits for the device before anything that the device uses is destroyed.
   std::unique_ptr<Watchdog> watchdog_;
 };

@@ -21,12 +21,15 @@ struct alignas(32) Inbox {
   uint32_t arrived;  // the call's number, written last
 };
 
+// A rank has one for eager calls, which the host numbers, and one for replays from graphs.
 struct DeviceControl {
   Inbox inboxes[kHeaderSlots][kMaxDeviceRanks];
   Location locations[kHeaderSlots][kMaxBatchBuffers];  // of this rank's buffers
   // The last signal that each block of our kernel has reached.
   uint64_t blockProgress[kMaxBlocks];
+  uint64_t replays;
 };
+constexpr int kControls = 2;
 
 // A schedule in device memory.
 struct DeviceSchedule {
@@ -53,6 +56,10 @@ struct KernelArguments {
   uint64_t patienceNanoseconds;
   const uint32_t* abortWord;  // in host memory
   uint32_t* routeWord;        // in host memory: takes the route, for the report
+  // Set in a graph, where the kernel finds `call` and `launch` on the device. While it runs, this
+  // word in host memory holds `replayName` above the call's number.
+  uint64_t* replayWord;
+  uint32_t replayName;
   const MappedWindow* peerWindows;
   Factor factor;
   DeviceControl* controls[kMaxDeviceRanks];
@@ -65,6 +72,10 @@ static_assert(sizeof(KernelArguments) <= 4096, "larger arguments make a launch s
 
 // A block's shared memory.
 struct BlockState {
+  static constexpr uint32_t kSteps = 128;
+
+  // The part of the schedule that is running. From device memory each step would cost a stall.
+  Step steps[kSteps];
   // By buffer, with the staging last, and then by rank.
   std::byte* addresses[kMaxBatchBuffers + 1][kMaxDeviceRanks];
   double factors[kMaxDeviceRanks];

@@ -17,6 +17,9 @@ class Event {
   virtual void record(StreamHandle stream) = 0;
   // Makes `stream` wait for the latest record() so far.
   virtual void block(StreamHandle stream) = 0;
+  // On a stream that is being captured: each replay does so, to the event outside the graph.
+  virtual void recordInGraph(StreamHandle stream) = 0;
+  virtual void blockInGraph(StreamHandle stream) = 0;
   virtual bool happened() = 0;
 };
 
@@ -43,6 +46,8 @@ class Device {
   // The pointer is the stream's handle.
   virtual std::shared_ptr<void> makeStream() = 0;
   virtual std::unique_ptr<Event> makeEvent() = 0;
+  // Names the graph capture that the stream is part of; zero if none.
+  virtual uint64_t captureOf(StreamHandle stream) = 0;
   // Zeroed host words that kernels reach at the same address.
   virtual std::shared_ptr<uint32_t> makeHostWords(size_t count) = 0;
   // Device memory, in stream order.

@@ -18,17 +18,22 @@ class GpuEvent : public Event {
  public:
   explicit GpuEvent(const DeviceContext& device) : device_(device), event_(makeEvent(device)) {}
 
-  void record(StreamHandle stream) override {
-    const ContextScope scope(device_);
-    FSDP_CU(cuEventRecord, event_.get(), native(stream));
-  }
-  void block(StreamHandle stream) override {
-    const ContextScope scope(device_);
-    FSDP_CU(cuStreamWaitEvent, native(stream), event_.get(), CU_EVENT_WAIT_DEFAULT);
-  }
+  void record(StreamHandle stream) override { record(stream, CU_EVENT_RECORD_DEFAULT); }
+  void block(StreamHandle stream) override { block(stream, CU_EVENT_WAIT_DEFAULT); }
+  void recordInGraph(StreamHandle stream) override { record(stream, CU_EVENT_RECORD_EXTERNAL); }
+  void blockInGraph(StreamHandle stream) override { block(stream, CU_EVENT_WAIT_EXTERNAL); }
   bool happened() override { return hasHappened(device_, event_.get()); }
 
  private:
+  void record(StreamHandle stream, unsigned flags) {
+    const ContextScope scope(device_);
+    FSDP_CU(cuEventRecordWithFlags, event_.get(), native(stream), flags);
+  }
+  void block(StreamHandle stream, unsigned flags) {
+    const ContextScope scope(device_);
+    FSDP_CU(cuStreamWaitEvent, native(stream), event_.get(), flags);
+  }
+
   DeviceContext device_;
   OwnedEvent event_;
 };
@@ -72,6 +77,15 @@ class GpuDevice : public Device {
   int smCount() override { return device_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT); }
   std::shared_ptr<void> makeStream() override { return fsdp::makeStream(device_); }
   std::unique_ptr<Event> makeEvent() override { return std::make_unique<GpuEvent>(device_); }
+
+  uint64_t captureOf(StreamHandle stream) override {
+    const ContextScope scope(device_);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    cuuint64_t id = 0;
+    FSDP_CU(cuStreamGetCaptureInfo, native(stream), &status, &id, nullptr, nullptr, nullptr,
+            nullptr);
+    return status == CU_STREAM_CAPTURE_STATUS_NONE ? 0 : id + 1;
+  }
 
   std::shared_ptr<uint32_t> makeHostWords(size_t count) override {
     const ContextScope scope(device_);

@@ -5,6 +5,8 @@
 //   each(work)                    work(thread) on every thread, then a barrier
 //   all(work)                     the same; true if work returned true on every thread
 //   acquire(at), release(at, v)   loads and stores that order memory across the whole system
+//   acquireOnDevice, releaseOnDevice   the same among our own blocks, which is quicker
+//   tell(at, v)                   a store that the host may watch, which orders nothing
 //   nanoseconds(), pause(), trap()
 //
 // It speaks the same protocol as the copy-engine form, so each rank may choose its own.
@@ -18,37 +20,89 @@ template <class Block>
 class Kernel {
  public:
   FSDP_HOST_DEVICE Kernel(const KernelArguments& arguments, BlockState& state, Block block)
-      : arguments_(arguments), state_(state), block_(block) {}
+      : arguments_(arguments),
+        state_(state),
+        block_(block),
+        call_(arguments.call),
+        ticket_(arguments.launch << kTicketBits) {}
 
   FSDP_HOST_DEVICE void run() {
-    if (arguments_.wholeBatch) {
-      if (block_.index() == 0) greet();
-      if (!awaitGreetings()) return;
-    }
-    readGreetings();
-    const DeviceSchedule& schedule = chooseSchedule();
-    findBuffers(schedule);
-
-    uint64_t signals = 0;
-    for (uint32_t next = 0; next < schedule.stepCount;) {
-      const Step& step = schedule.steps[next];
-      if (step.moves()) {
-        next = move(schedule, next);
-        continue;
-      }
-      const bool going = step.kind == StepKind::Wait
-                             ? wait(step)
-                             : signal(step, (arguments_.launch << 24) + ++signals);
-      if (!going) return;
-      ++next;
-    }
+    const bool replayed = arguments_.replayWord != nullptr;
+    if (replayed) beginReplay();
+    const bool complete = runBatch();
+    if (replayed) endReplay(complete);
   }
 
  private:
   static constexpr uint32_t kPollsBetweenChecks = 1024;
+  // A ticket is the launch's number above a count of the times that its blocks have met.
+  static constexpr int kTicketBits = 24;
+
+  FSDP_HOST_DEVICE void beginReplay() {
+    const uint64_t replay = control(arguments_.rank).replays + 1;
+    call_ = static_cast<uint32_t>(replay);
+    ticket_ = replay << kTicketBits;
+    if (block_.index() != 0) return;
+    block_.each([&](int thread) {
+      if (thread != 0) return;
+      block_.tell(arguments_.replayWord, uint64_t{arguments_.replayName} << 32 | call_);
+    });
+  }
+
+  FSDP_HOST_DEVICE void endReplay(bool complete) {
+    // The count may change only when every block has read it.
+    const bool counts = complete && gatherBlocks();
+    if (block_.index() != 0) return;
+    block_.each([&](int thread) {
+      if (thread != 0) return;
+      if (counts) ++control(arguments_.rank).replays;
+      block_.tell(arguments_.replayWord, uint64_t{0});
+    });
+  }
+
+  // False if the host has aborted, as for all the waits below.
+  FSDP_HOST_DEVICE bool runBatch() {
+    if (arguments_.wholeBatch) {
+      if (block_.index() == 0) greet();
+      if (!awaitGreetings()) return false;
+    }
+    readGreetings();
+    const DeviceSchedule& schedule = chooseSchedule();
+    block_.each([&](int thread) {
+      findBuffers(schedule, thread);
+      fetchSteps(schedule, 0, thread);
+    });
+    for (uint32_t first = 0; first < schedule.stepCount; first += BlockState::kSteps) {
+      if (first > 0) {
+        block_.each([](int /*thread*/) {});  // all threads have read the last of the old steps
+        block_.each([&](int thread) { fetchSteps(schedule, first, thread); });
+      }
+      if (!runSteps(atMost(schedule.stepCount - first, BlockState::kSteps))) return false;
+    }
+    // Last, since a release would wait for this store to cross to the host.
+    if (block_.index() != 0 || arguments_.routeWord == nullptr) return true;
+    block_.each([&](int thread) {
+      if (thread != 0) return;
+      block_.tell(arguments_.routeWord, static_cast<uint32_t>(&schedule - arguments_.schedules));
+    });
+    return true;
+  }
+
+  FSDP_HOST_DEVICE bool runSteps(int count) {
+    for (int next = 0; next < count;) {
+      const Step& step = state_.steps[next];
+      if (step.moves()) {
+        next = move(next, count);
+        continue;
+      }
+      if (!(step.kind == StepKind::Wait ? wait(step) : signal(step))) return false;
+      ++next;
+    }
+    return true;
+  }
 
   FSDP_HOST_DEVICE DeviceControl& control(int rank) const { return *arguments_.controls[rank]; }
-  FSDP_HOST_DEVICE uint32_t slot() const { return arguments_.call % kHeaderSlots; }
+  FSDP_HOST_DEVICE uint32_t slot() const { return call_ % kHeaderSlots; }
   FSDP_HOST_DEVICE Inbox& inboxFrom(int peer) const {
     return control(arguments_.rank).inboxes[slot()][peer];
   }
@@ -60,8 +114,8 @@ class Kernel {
     return thread < arguments_.size && thread != arguments_.rank;
   }
 
-  // False if the host has aborted. If the host is past helping, the trap ends the context, so that
-  // no wait is endless and nothing runs on a partial result.
+  // If the host is past helping, the trap ends the context, so that no wait is endless and nothing
+  // runs on a partial result.
   template <class Condition>
   FSDP_HOST_DEVICE bool poll(Condition holds) const {
     uint64_t start = 0;
@@ -89,7 +143,7 @@ class Kernel {
       inbox.factor = arguments_.factor.read();
       inbox.offers = arguments_.offers;
       // Release: publishes the header, the locations, and the inputs that earlier kernels wrote.
-      block_.release(&inbox.arrived, arguments_.call);
+      block_.release(&inbox.arrived, call_);
     });
   }
 
@@ -98,7 +152,7 @@ class Kernel {
     return block_.all([&](int peer) {
       return !isPeer(peer) || poll([&] {
         // Acquire: pairs with greet().
-        return block_.acquire(&inboxFrom(peer).arrived) == arguments_.call &&
+        return block_.acquire(&inboxFrom(peer).arrived) == call_ &&
                inboxFrom(peer).fingerprint == arguments_.fingerprint;
       });
     });
@@ -122,57 +176,71 @@ class Kernel {
     return arguments_.schedules[static_cast<int>(vote.route())];
   }
 
-  FSDP_HOST_DEVICE void findBuffers(const DeviceSchedule& schedule) const {
-    block_.each([&](int thread) {
-      if (thread == 0 && block_.index() == 0 && arguments_.routeWord != nullptr) {
-        *arguments_.routeWord = static_cast<uint32_t>(&schedule - arguments_.schedules);
-      }
-      for (uint32_t buffer = thread; buffer < arguments_.bufferCount; buffer += block_.threads()) {
-        state_.addresses[buffer][arguments_.rank] = arguments_.buffers[buffer];
-      }
-      for (uint32_t index = thread; index < schedule.peerReadCount; index += block_.threads()) {
-        const PeerRead read = schedule.peerReads[index];
-        const auto peer = static_cast<int>(read.rank);
-        std::byte* data = resolve(arguments_.peerWindows, arguments_.size, peer,
-                                  control(peer).locations[slot()][read.buffer], read.bytes);
-        if (data == nullptr) block_.trap();
-        state_.addresses[read.buffer][peer] = data;
-      }
-    });
+  FSDP_HOST_DEVICE void findBuffers(const DeviceSchedule& schedule, int thread) const {
+    for (uint32_t buffer = thread; buffer < arguments_.bufferCount; buffer += block_.threads()) {
+      state_.addresses[buffer][arguments_.rank] = arguments_.buffers[buffer];
+    }
+    for (uint32_t index = thread; index < schedule.peerReadCount; index += block_.threads()) {
+      const PeerRead read = schedule.peerReads[index];
+      const auto peer = static_cast<int>(read.rank);
+      std::byte* data = resolve(arguments_.peerWindows, arguments_.size, peer,
+                                control(peer).locations[slot()][read.buffer], read.bytes);
+      if (data == nullptr) block_.trap();
+      state_.addresses[read.buffer][peer] = data;
+    }
+  }
+
+  // By the last threads, while the first ones find buffers.
+  FSDP_HOST_DEVICE void fetchSteps(const DeviceSchedule& schedule, uint32_t first,
+                                   int thread) const {
+    const int count = atMost(schedule.stepCount - first, BlockState::kSteps);
+    for (int index = block_.threads() - 1 - thread; index < count; index += block_.threads()) {
+      state_.steps[index] = schedule.steps[first + index];
+    }
   }
 
   // Runs the moves from `first` up to the next signal or wait, and returns where that is.
-  FSDP_HOST_DEVICE uint32_t move(const DeviceSchedule& schedule, uint32_t first) const {
-    uint32_t end = first;
-    while (end < schedule.stepCount && schedule.steps[end].moves()) ++end;
+  FSDP_HOST_DEVICE int move(int first, int count) const {
+    int end = first;
+    while (end < count && state_.steps[end].moves()) ++end;
     block_.each([&](int thread) {
-      WarpSteps warp(arguments_, state_, block_.index() * block_.threads() + thread,
-                     block_.count() * block_.threads());
-      for (uint32_t index = first; index < end; ++index) warp.run(schedule.steps[index]);
+      // Neighbouring warps are in different blocks, so that a short step spreads over the SMs.
+      const Team grid{
+          static_cast<uint32_t>(thread % kWarpThreads),
+          static_cast<uint32_t>(thread / kWarpThreads * block_.count() + block_.index()),
+          static_cast<uint32_t>(block_.threads() / kWarpThreads * block_.count())};
+      WarpSteps warp(arguments_, state_, grid);
+      for (int index = first; index < end; ++index) warp.run(state_.steps[index]);
     });
     return end;
   }
 
-  // Block 0 signals once all blocks have come this far. The others go on at once.
-  FSDP_HOST_DEVICE bool signal(const Step& step, uint64_t ticket) const {
+  // Block 0 waits until all blocks have come this far. The others go on at once.
+  FSDP_HOST_DEVICE bool gatherBlocks() {
     uint64_t* progress = control(arguments_.rank).blockProgress;
+    ++ticket_;
     if (block_.index() != 0) {
       // Release: covers the whole block's moves, which a barrier has ordered before it.
       block_.each([&](int thread) {
-        if (thread == 0) block_.release(&progress[block_.index()], ticket);
+        if (thread == 0) block_.releaseOnDevice(&progress[block_.index()], ticket_);
       });
       return true;
     }
-    const bool going = block_.all([&](int other) {
-      // Acquire: so that the release below covers the other blocks' moves too.
+    return block_.all([&](int other) {
+      // Acquire: so that block 0's next release covers the other blocks' moves too.
       return other == 0 || other >= block_.count() ||
-             poll([&] { return block_.acquire(&progress[other]) >= ticket; });
+             poll([&] { return block_.acquireOnDevice(&progress[other]) >= ticket_; });
     });
+  }
+
+  FSDP_HOST_DEVICE bool signal(const Step& step) {
+    if (!gatherBlocks()) return false;
+    if (block_.index() != 0) return true;
     block_.each([&](int peer) {
-      if (!going || !isPeer(peer)) return;
+      if (!isPeer(peer)) return;
       block_.release(&inboxAt(peer).flags[static_cast<int>(step.flag)], step.value);
     });
-    return going;
+    return true;
   }
 
   FSDP_HOST_DEVICE bool wait(const Step& step) const {
@@ -187,6 +255,8 @@ class Kernel {
   const KernelArguments& arguments_;
   BlockState& state_;
   Block block_;
+  uint32_t call_;
+  uint64_t ticket_;
 };
 
 }  // namespace fsdp

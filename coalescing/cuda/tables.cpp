@@ -6,12 +6,22 @@ namespace {
 constexpr size_t kArenaBytes = size_t{2} << 20;
 static_assert(sizeof(Step) % 8 == 0 && sizeof(PeerRead) % 8 == 0);
 
+// Never zero, so that even an empty batch takes room and its entry is dropped some day.
+size_t bytesOf(const Batch& batch) {
+  size_t bytes = 0;
+  for (const Schedule& schedule : batch.schedules) {
+    bytes += std::span(schedule.steps).size_bytes() + std::span(schedule.peerReads).size_bytes();
+  }
+  return std::max(bytes, sizeof(Step));
+}
+
 }  // namespace
 
 DeviceTables::~DeviceTables() {
   for (std::byte* data : {arena_, peerWindows_}) {
     if (data != nullptr) device_.free(data, home_);
   }
+  for (std::byte* data : lastingMemory_) device_.free(data, home_);
 }
 
 const DeviceTables::Schedules& DeviceTables::schedulesOf(const std::shared_ptr<const Plan>& plan,
@@ -19,31 +29,40 @@ const DeviceTables::Schedules& DeviceTables::schedulesOf(const std::shared_ptr<c
   if (const auto known = entries_.find(&batch); known != entries_.end()) {
     return known->second.schedules;
   }
-  size_t bytes = 0;
-  for (const Schedule& schedule : batch.schedules) {
-    bytes += std::span(schedule.steps).size_bytes() + std::span(schedule.peerReads).size_bytes();
-  }
+  const size_t bytes = bytesOf(batch);
   makeRoom(bytes, stream);
+  Entry entry{plan, upload(batch, arena_ + usedBytes_, stream)};
+  usedBytes_ += bytes;
+  return (entries_[&batch] = std::move(entry)).schedules;
+}
 
-  std::byte* start = arena_ + usedBytes_;
+const DeviceTables::Schedules& DeviceTables::lastingSchedulesOf(const Plan& plan, size_t batch,
+                                                                StreamHandle stream) {
+  std::pair key{plan.description, batch};
+  if (const auto known = lasting_.find(key); known != lasting_.end()) return known->second;
+  lastingMemory_.push_back(device_.allocate(bytesOf(plan.batches[batch]), stream));
+  const Schedules schedules = upload(plan.batches[batch], lastingMemory_.back(), stream);
+  return lasting_[std::move(key)] = schedules;
+}
+
+DeviceTables::Schedules DeviceTables::upload(const Batch& batch, std::byte* to,
+                                             StreamHandle stream) {
   std::vector<std::byte> image;
   const auto append = [&]<class Item>(const std::vector<Item>& items) {
-    const auto* onDevice = reinterpret_cast<const Item*>(start + image.size());
+    const auto* onDevice = reinterpret_cast<const Item*>(to + image.size());
     const auto raw = std::as_bytes(std::span(items));
     image.insert(image.end(), raw.begin(), raw.end());
     return onDevice;
   };
-  Entry entry{plan, {}};
+  Schedules schedules{};
   for (size_t route = 0; route < kRouteCount; ++route) {
     const Schedule& schedule = batch.schedules[route];
-    entry.schedules[route] = {append(schedule.steps), append(schedule.peerReads),
-                              static_cast<uint32_t>(schedule.steps.size()),
-                              static_cast<uint32_t>(schedule.peerReads.size())};
+    schedules[route] = {append(schedule.steps), append(schedule.peerReads),
+                        static_cast<uint32_t>(schedule.steps.size()),
+                        static_cast<uint32_t>(schedule.peerReads.size())};
   }
-  device_.upload(start, image.data(), bytes, stream);
-  // Empty schedules count too, so that their entries are dropped some day.
-  usedBytes_ += std::max(bytes, sizeof(Step));
-  return (entries_[&batch] = std::move(entry)).schedules;
+  device_.upload(to, image.data(), image.size(), stream);
+  return schedules;
 }
 
 void DeviceTables::makeRoom(size_t bytes, StreamHandle stream) {

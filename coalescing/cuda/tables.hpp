@@ -2,6 +2,7 @@
 // It belongs to a channel, whose calls run one after another, so stream order protects its memory.
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "coalescing/cuda/device.hpp"
@@ -22,6 +23,8 @@ class DeviceTables {
   // Valid until the next call.
   const Schedules& schedulesOf(const std::shared_ptr<const Plan>& plan, const Batch& batch,
                                StreamHandle stream);
+  // Valid for as long as the tables, for a graph.
+  const Schedules& lastingSchedulesOf(const Plan& plan, size_t batch, StreamHandle stream);
   const MappedWindow* peerWindows(std::span<const MappedWindow> filledRows, StreamHandle stream);
   void forgetPeerWindows() { peerWindowsFresh_ = false; }
 
@@ -31,11 +34,15 @@ class DeviceTables {
     Schedules schedules;
   };
 
+  Schedules upload(const Batch& batch, std::byte* to, StreamHandle stream);
   void makeRoom(size_t bytes, StreamHandle stream);
 
   Device& device_;
   StreamHandle home_;
   std::unordered_map<const Batch*, Entry> entries_;
+  // By description, since the cache may make a shape's plan anew.
+  std::map<std::pair<std::string, size_t>, Schedules> lasting_;
+  std::vector<std::byte*> lastingMemory_;
   std::byte* arena_ = nullptr;
   size_t arenaBytes_ = 0;
   size_t usedBytes_ = 0;

@@ -27,6 +27,10 @@ FSDP_HOST_DEVICE unsigned misalignment(const std::byte* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes;
 }
 
+FSDP_HOST_DEVICE int atMost(uint64_t count, int most) {
+  return count < static_cast<uint64_t>(most) ? static_cast<int>(count) : most;
+}
+
 // `Count` vectors on their way from memory. Loading and using are apart, so that a thread can have
 // many loads in flight. An unaligned load reads the aligned vectors that cover it: up to sixteen
 // bytes more on either side.
@@ -35,11 +39,12 @@ FSDP_HOST_DEVICE unsigned misalignment(const std::byte* address) {
 template <int Count, bool Aligned>
 class Incoming {
  public:
-  FSDP_HOST_DEVICE void load(const std::byte* address) {
+  // The group that is `ahead` groups past `address`: a constant, which costs no instruction.
+  FSDP_HOST_DEVICE void load(const std::byte* address, int ahead) {
     shift_ = Aligned ? 0 : misalignment(address);
     const auto* vectors = reinterpret_cast<const Vector*>(address - shift_);
     FSDP_UNROLL
-    for (int index = 0; index < kLoaded; ++index) raw_[index] = vectors[index];
+    for (int index = 0; index < kLoaded; ++index) raw_[index] = vectors[ahead * Count + index];
   }
 
   FSDP_HOST_DEVICE Vector get(int index) const {

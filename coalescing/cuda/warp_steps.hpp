@@ -2,76 +2,78 @@
 // of many tensors runs as wide as one large tensor.
 #pragma once
 
-#include "coalescing/cuda/warp_run.hpp"
+#include "coalescing/cuda/reduce_run.hpp"
 
 namespace fsdp {
 
 class WarpSteps {
  public:
-  // Fewer bytes than this are not worth another warp.
-  static constexpr uint64_t kShareBytes = 2048;
-
-  FSDP_HOST_DEVICE WarpSteps(const KernelArguments& arguments, const BlockState& state, int thread,
-                             int threads)
-      : arguments_(arguments),
-        state_(state),
-        lane_(thread % kWarpThreads),
-        turn_(thread / kWarpThreads),
-        warps_(threads / kWarpThreads) {}
+  FSDP_HOST_DEVICE WarpSteps(const KernelArguments& arguments, const BlockState& state, Team grid)
+      : arguments_(arguments), state_(state), grid_(grid) {}
 
   FSDP_HOST_DEVICE void run(const Step& step) {
-    const uint64_t granule = kShareBytes / sizeOf(step.from.type);
-    const uint64_t granules = (step.count + granule - 1) / granule;
-    const uint64_t share = (granules + warps_ - 1) / warps_ * granule;
-    const uint64_t begin = turn_ * share;
-    if (begin < step.count) {
-      runShare(step, begin, step.count - begin < share ? step.count : begin + share);
-    }
+    const bool copies = step.kind == StepKind::Copy && step.to.type == step.from.type;
+    const uint64_t bytes = step.count * sizeOf(step.from.type);
+    const uint64_t tiles = copies ? (bytes - 1) / kCopyTileBytes + 1 : (bytes - 1) / kTileBytes + 1;
+    const auto warps = static_cast<uint32_t>(atMost(tiles, static_cast<int>(grid_.warps)));
+    if (grid_.warp < warps) runShare(step, copies, {grid_.lane, grid_.warp, warps});
     // The next step begins with the first warp that this one left idle.
-    if (granules < warps_) turn_ = (turn_ + warps_ - static_cast<uint32_t>(granules)) % warps_;
+    const uint32_t busy = static_cast<uint32_t>(tiles) % grid_.warps;
+    grid_.warp += grid_.warp < busy ? grid_.warps - busy : -busy;
   }
 
  private:
+  // What a warp takes of one source at a time.
+  static constexpr uint64_t kTileBytes = 1024;
+  static constexpr uint64_t kCopyTileBytes =
+      uint64_t{kVectorsInFlight} * kWarpThreads * kVectorBytes;
   // Runs shorter than this go a scalar to a thread, or most lanes would idle.
   static constexpr uint64_t kShortRun = 64;
 
-  FSDP_HOST_DEVICE void runShare(const Step& step, uint64_t begin, uint64_t end) const {
+  FSDP_HOST_DEVICE void runShare(const Step& step, bool copies, Team team) const {
     Arithmetic arithmetic;
     if (step.kind == StepKind::Reduce) {
       arithmetic = {arguments_.reduction, arguments_.accumulate, arguments_.size,
                     arguments_.scales[step.segment].read(), state_.factors};
     }
-    const bool copies = step.kind == StepKind::Copy && step.to.type == step.from.type;
     const bool vectorised = copies || (isSmallFloat(step.from.type) && isSmallFloat(step.to.type));
     if (!vectorised || (step.run != 0 && step.run < kShortRun)) {
-      for (uint64_t index = begin + lane_; index < end; index += kWarpThreads) {
+      for (uint64_t index = team.firstUnit<1>(); index < step.count; index += team.threads()) {
         moveScalar(runAt(step, index, 1), arithmetic, copies);
       }
       return;
     }
-    for (uint64_t index = begin; index < end;) {
+    uint64_t index = 0;
+    uint64_t end = step.count;
+    if (step.run != 0) {
+      // One run is too short for a whole team, so each warp takes a stretch of runs by itself.
+      const uint64_t share = ((step.count - 1) / team.warps / kTileBytes + 1) * kTileBytes;
+      index = team.warp * share;
+      if (index + share < end) end = index + share;
+      team = {team.lane, 0, 1};
+    }
+    while (index < end) {
       const uint64_t contiguous = step.contiguousFrom(index);
-      const WarpRun run = runAt(step, index, contiguous < end - index ? contiguous : end - index);
+      const Run run = runAt(step, index, contiguous < end - index ? contiguous : end - index);
       if (copies) {
-        copyRun(run, lane_);
+        copyRun(run, team);
       } else {
-        reduceRun(run, arithmetic, lane_);
+        reduceRun(run, arithmetic, team);
       }
       index += run.count;
     }
   }
 
-  FSDP_HOST_DEVICE static void moveScalar(const WarpRun& run, const Arithmetic& arithmetic,
-                                          bool copies) {
+  FSDP_INNER_LOOP static void moveScalar(const Run run, const Arithmetic arithmetic, bool copies) {
     if (!copies) {
       withSumType(run.sourceType, run.toType,
-                  [&](auto sum) { reduceScalar<decltype(sum)>(run, arithmetic, 0); });
+                  [&](auto sum) { reduceScalar<decltype(sum)>(run, arithmetic); });
     } else if (run.to != run.own) {
       for (size_t byte = 0; byte < sizeOf(run.toType); ++byte) run.to[byte] = run.own[byte];
     }
   }
 
-  FSDP_HOST_DEVICE WarpRun runAt(const Step& step, uint64_t index, uint64_t count) const {
+  FSDP_HOST_DEVICE Run runAt(const Step& step, uint64_t index, uint64_t count) const {
     const uint64_t stridedIndex = step.stridedIndex(index);
     const auto offsetOf = [&](const Place& place) {
       return place.offset + (place.strided ? stridedIndex : index) * sizeOf(place.type);
@@ -92,9 +94,7 @@ class WarpSteps {
 
   const KernelArguments& arguments_;
   const BlockState& state_;
-  int lane_;
-  uint32_t turn_;  // which of a step's shares is ours
-  uint32_t warps_;
+  Team grid_;  // in which our place changes from step to step
 };
 
 }  // namespace fsdp

@@ -15,21 +15,26 @@ constexpr auto kInterval = 50ms;
 constexpr auto kGrace = 1s;
 constexpr auto kLongestRescue = 10s;
 
-std::string noteOf(const Watchdog::Watched& call) {
+std::string noteOf(const Watched& call) {
   if (call.pairing == 0) return call.plan->description + "\nbuffers that are not all registered";
   return concat(call.plan->description, "\nthe registered buffers ", std::hex, call.pairing);
 }
 
-// Never all zero, which is what the board holds for a rank that has not pinned anything.
-Board::Pin pinFor(const Watchdog::Watched& call) {
-  return {call.firstCall, static_cast<uint32_t>(call.fingerprint >> 32) | 1U};
+// A pin's lowest bits say in which series its call counts. They are zero only on a new board.
+constexpr uint32_t kSeriesMask = 3;
+
+Board::Pin pinFor(const Watched& call) {
+  const auto hash = static_cast<uint32_t>(call.fingerprint >> 32);
+  return {call.firstCall, (hash & ~kSeriesMask) | (call.replayed ? 2U : 1U)};
 }
 
 }  // namespace
 
-Watchdog::Watchdog(Device& device, Board& board, const Topology& topology, Hooks hooks)
+Watchdog::Watchdog(Device& device, Board& board, Graphs& graphs, const Topology& topology,
+                   Hooks hooks)
     : device_(device),
       board_(board),
+      graphs_(graphs),
       topology_(topology),
       hooks_(std::move(hooks)),
       abortWord_(device.makeHostWords(1)),
@@ -79,7 +84,7 @@ void Watchdog::end(StreamHandle stream) {
 
 // Returns the oldest unfinished call. After a failure none counts as finished: a peer may have let
 // it through on partial data.
-std::optional<Watchdog::Watched> Watchdog::reap() {
+std::optional<Watched> Watchdog::reap() {
   const std::lock_guard lock(mutex_);
   try {
     while (!pending_.empty() && pending_.front().done && pending_.front().done->happened() &&
@@ -105,6 +110,21 @@ void Watchdog::drain() {
     if (reap()) std::this_thread::sleep_for(100us);
     lock.lock();
   }
+  while (!gaveUp_ && !replaysAreOver()) {
+    lock.unlock();
+    std::this_thread::sleep_for(100us);
+    lock.lock();
+  }
+  graphs_.reportFirstReplays();
+}
+
+bool Watchdog::replaysAreOver() {
+  try {
+    return graphs_.idle();
+  } catch (const Unavailable& error) {
+    failWith(error);
+    return true;
+  }
 }
 
 void Watchdog::watch() {
@@ -114,7 +134,9 @@ void Watchdog::watch() {
       std::unique_lock lock(mutex_);
       if (wake_.wait_for(lock, kInterval, [&] { return stopping_; })) return;
     }
-    const auto oldest = reap();
+    auto oldest = reap();
+    // Calls run one at a time, so any that is pending waits behind this.
+    if (auto replay = graphs_.running()) oldest = std::move(replay);
     if (!oldest) continue;
     if (!board_.failed()) {
       const std::string reason = diagnose(*oldest);
@@ -133,8 +155,8 @@ void Watchdog::watch() {
 
 std::string Watchdog::diagnose(const Watched& call) {
   const auto now = Clock::now();
-  if (!stall_ || stall_->call != call.firstCall) {
-    stall_ = Stall{call.firstCall, now, std::nullopt};
+  if (!stall_ || stall_->call != call.firstCall || stall_->replayed != call.replayed) {
+    stall_ = Stall{call.firstCall, call.replayed, now, std::nullopt};
     board_.pin(pinFor(call), noteOf(call));
   }
   std::vector<int> missing;
@@ -153,10 +175,11 @@ std::string Watchdog::findMismatch(const Watched& call, std::vector<int>& missin
   bool differs = false;
   for (int rank = 0; rank < topology_.size; ++rank) {
     const Board::Pin pin = board_.pinOf(rank);
-    const bool here = pin.call == call.firstCall && pin.fingerprint != 0;
+    const uint32_t difference = pin.fingerprint ^ pinFor(call).fingerprint;
+    const bool here = pin.call == call.firstCall && (difference & kSeriesMask) == 0;
     if (!here || board_.whyGone(rank)) missing.push_back(rank);
     if (!here) continue;
-    const bool same = pin.fingerprint == pinFor(call).fingerprint;
+    const bool same = difference == 0;
     present.push_back({rank, same ? own : board_.noteOf(rank)});
     differs |= !same;
   }

@@ -1,6 +1,6 @@
 // Follows a channel's calls on the device from a thread of its own. It reports those that finish,
 // and turns one that cannot into a failure that names the cause.
-// The channel's caller uses begin() and end(); any thread may use the rest.
+// The channel's caller uses begin(), end() and latest(); any thread may use the rest.
 #pragma once
 
 #include <condition_variable>
@@ -9,22 +9,13 @@
 #include <mutex>
 #include <thread>
 
-#include "coalescing/cuda/device.hpp"
-#include "coalescing/plan.hpp"
+#include "coalescing/cuda/graphs.hpp"
 #include "symm_mem/board.hpp"
 
 namespace fsdp {
 
 class Watchdog {
  public:
-  struct Watched {
-    std::shared_ptr<const Plan> plan;
-    uint32_t firstCall;
-    uint64_t fingerprint;
-    uint64_t pairing;  // names the registered buffers that the call relies on; zero if none
-    bool byCopyEngine;
-    std::function<void()> finished;
-  };
   struct Hooks {
     // See Channel::whyStuck.
     std::function<std::string(const std::vector<int>&, const Plan&, Clock::duration)> whyStuck;
@@ -34,7 +25,7 @@ class Watchdog {
     std::function<std::vector<MemoryOp>(uint32_t call, uint64_t fingerprint)> openGates;
   };
 
-  Watchdog(Device& device, Board& board, const Topology& topology, Hooks hooks);
+  Watchdog(Device& device, Board& board, Graphs& graphs, const Topology& topology, Hooks hooks);
   // Waits for the calls that are still running, for no longer than the group's timeout each.
   ~Watchdog();
 
@@ -42,6 +33,8 @@ class Watchdog {
   // begin() also makes `stream` wait for the call before, and returns how many are unfinished.
   size_t begin(Watched call, StreamHandle stream);
   void end(StreamHandle stream);
+  // The end of the latest call; null before the first.
+  Event* latest() const { return latest_.get(); }
 
   // Returns when the calls so far have finished, or have been given up.
   void drain();
@@ -55,12 +48,14 @@ class Watchdog {
   // The oldest call, as the thread has seen it since it was first found unfinished.
   struct Stall {
     uint32_t call;
+    bool replayed;
     Clock::time_point since;
     std::optional<Clock::time_point> suspectSince;
   };
 
   void watch();
   std::optional<Watched> reap();
+  bool replaysAreOver();
   void failWith(const std::exception& deviceError);
   std::string diagnose(const Watched& call);
   std::string findMismatch(const Watched& call, std::vector<int>& missing) const;
@@ -68,6 +63,7 @@ class Watchdog {
 
   Device& device_;
   Board& board_;
+  Graphs& graphs_;
   Topology topology_;
   Hooks hooks_;
   std::shared_ptr<uint32_t> abortWord_;

@@ -44,7 +44,8 @@ namespace fsdp {
   X(cuStreamBatchMemOp, 11070)             \
   X(cuEventCreate, 2000)                   \
   X(cuEventDestroy, 4000)                  \
-  X(cuEventRecord, 2000)                   \
+  X(cuEventRecordWithFlags, 11010)         \
+  X(cuStreamGetCaptureInfo, 12030)         \
   X(cuEventQuery, 2000)                    \
   X(cuThreadExchangeStreamCaptureMode, 10010)
 

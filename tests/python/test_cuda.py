@@ -156,3 +156,34 @@ def test_cpu_and_cuda_tensors_in_one_group(rank):
     for call in surface.OP_IN_REPORT:
         for member in (rank, rank.on_host()):
             surface.check(member, call)
+
+
+@on_ranks(2)
+@each("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@each("async_op", [False, True])
+def test_premul_sum_in_delegated_reductions(rank, dtype, async_op):
+    op = dist._make_nccl_premul_sum(0.5)
+    everywhere, at_root = torch.full((2, 67), rank.index + 1.0, dtype=dtype, device=rank.device)
+    with rank.expect(all_reduce=1, reduce=1):
+        works = [
+            dist.all_reduce(everywhere, op, async_op=async_op),
+            dist.reduce(at_root, 0, op, async_op=async_op),
+        ]
+    for work in filter(None, works):
+        work.wait()
+    assert (everywhere == 1.5).all()
+    assert (at_root == (1.5, 2)[rank.index]).all()
+
+
+@on_ranks(2)
+@each("collective", SHARDED)
+def test_copy_engines_take_large_transfers_and_one_kernel_small_ones(rank, collective):
+    for count, by_copy_engine in [(SMALL, False), (LARGE, True)]:
+        call = collective(rank, Entry((count,)))
+        call.check()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            call.issue()
+            torch.cuda.synchronize()
+        names = [event.name for event in profile.events()]
+        assert any("Memcpy" in name for name in names) == by_copy_engine, names
+        assert by_copy_engine or sum("fsdpCollective" in name for name in names) == 1, names

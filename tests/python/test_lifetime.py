@@ -87,7 +87,7 @@ def exit_without_destroy(rank):
     check_everything(rank)
     call = ReduceScatter(rank.via("direct"), Entry((1000,)))
     work = call.issue(async_op=True)
-    work.get_future().then(lambda _: None).wait()
+    work.get_future().then(lambda done: done.value()).wait()  # on CUDA it waits for what it returns
     call.verify()
     LEFT_ALIVE.append((call, work, dist.new_group()))
     raise SystemExit(0)

@@ -103,6 +103,34 @@ void expectMismatch(DeviceRank& rank, Job& job, const std::string& cause) {
   expectFailure(rank, jobs, cause);
 }
 
+TEST(DeviceFailure, RanksReplayDifferentGraphs) {
+  const auto body = [](DeviceRank& rank) {
+    Scenario scenario(Collective::ReduceScatter, kRanks);
+    Job& job = rank.prepare(scenario.add(Scalar::F32, Scalar::F32, rank.rank == 0 ? 6000 : 9000));
+    StreamHandle stream = rank.streams[0].get();
+    rank.device.capture(stream, [&] { rank.submit(job, 0); })(stream);
+    expectFailure(rank, {&job}, "6000 elements");
+  };
+  runFailing(body, {Form::Kernel});
+}
+
+TEST(DeviceFailure, ARankNeverReplays) {
+  const auto body = [](DeviceRank& rank) {
+    Job& job = rank.prepare(plainCall(Collective::AllGather, kRanks, 1));
+    StreamHandle stream = rank.streams[0].get();
+    const auto graph = rank.device.capture(stream, [&] { rank.submit(job, 0); });
+    rank.barrier();
+    rank.patience.timeout = std::chrono::milliseconds(500);
+    std::vector<Job*> jobs;
+    if (rank.rank != kOddRank) {
+      graph(stream);
+      jobs = {&job};
+    }
+    expectFailure(rank, jobs, "waiting for rank 2");
+  };
+  runFailing(body, {Form::Kernel});
+}
+
 TEST(DeviceFailure, RanksPassDifferentSizes) {
   runFailing([](DeviceRank& rank) {
     Scenario scenario(Collective::ReduceScatter, kRanks);

@@ -1,6 +1,7 @@
 #include "tests/coalescing/cuda/simulated_device.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "symm_mem/error.hpp"
 #include "tests/coalescing/cuda/simulated_grid.hpp"
@@ -30,12 +31,20 @@ class SimulatedEvent : public Event {
   explicit SimulatedEvent(SimulatedDevice& device) : device_(device) {}
 
   void record(StreamHandle stream) override {
+    require(device_.captureOf(stream) == 0, "a graph keeps its own events");
     auto marker = device_.mark(stream);
     const std::lock_guard lock(mutex_);
     latest_ = std::move(marker);
   }
   void block(StreamHandle stream) override {
+    require(device_.captureOf(stream) == 0, "a graph keeps its own events");
     if (auto marker = latest()) device_.block(stream, std::move(marker));
+  }
+  void recordInGraph(StreamHandle stream) override {
+    device_.addToGraph(stream, [this](StreamHandle replaying) { record(replaying); });
+  }
+  void blockInGraph(StreamHandle stream) override {
+    device_.addToGraph(stream, [this](StreamHandle replaying) { block(replaying); });
   }
   bool happened() override {
     const auto marker = latest();
@@ -91,6 +100,11 @@ void SimulatedDevice::check() const {
 
 void SimulatedDevice::push(StreamHandle stream, Queue::Operation operation) {
   check();
+  if (captureOf(stream) != 0) {
+    return addToGraph(stream, [this, operation = std::move(operation)](StreamHandle replaying) {
+      push(replaying, operation);
+    });
+  }
   queueOf(stream).push([this, operation = std::move(operation)](Worker& worker) {
     if (!fault_.raised()) operation(worker);
   });
@@ -110,6 +124,31 @@ std::shared_ptr<void> SimulatedDevice::makeStream() {
 std::unique_ptr<Event> SimulatedDevice::makeEvent() {
   check();
   return std::make_unique<SimulatedEvent>(*this);
+}
+
+uint64_t SimulatedDevice::captureOf(StreamHandle stream) {
+  const std::lock_guard lock(mutex_);
+  return stream == capturing_ ? captures_ : 0;
+}
+
+SimulatedDevice::Graph SimulatedDevice::capture(StreamHandle stream,
+                                                const std::function<void()>& enqueue) {
+  std::unique_lock lock(mutex_);
+  capturing_ = stream;
+  ++captures_;
+  lock.unlock();
+  enqueue();
+  lock.lock();
+  capturing_ = nullptr;
+  return [nodes = std::exchange(nodes_, {})](StreamHandle replaying) {
+    for (const Graph& node : nodes) node(replaying);
+  };
+}
+
+void SimulatedDevice::addToGraph(StreamHandle stream, Graph node) {
+  const std::lock_guard lock(mutex_);
+  require(stream == capturing_, "the stream is being captured");
+  nodes_.push_back(std::move(node));
 }
 
 std::shared_ptr<uint32_t> SimulatedDevice::makeHostWords(size_t count) {

@@ -43,6 +43,7 @@ class SimulatedDevice : public Device {
   int smCount() override { return settings_.smCount; }
   std::shared_ptr<void> makeStream() override;
   std::unique_ptr<Event> makeEvent() override;
+  uint64_t captureOf(StreamHandle stream) override;
   std::shared_ptr<uint32_t> makeHostWords(size_t count) override;
   std::byte* allocate(size_t bytes, StreamHandle stream) override;
   void free(std::byte* data, StreamHandle stream) noexcept override;
@@ -50,6 +51,11 @@ class SimulatedDevice : public Device {
   void copy(std::byte* to, const std::byte* from, size_t bytes, StreamHandle stream) override;
   void perform(std::span<const MemoryOp> batch, StreamHandle stream) override;
   void launch(const KernelArguments& arguments, int blocks, StreamHandle stream) override;
+
+  // What `enqueue` puts on the stream does not run. The result puts it on any stream, any time.
+  using Graph = std::function<void(StreamHandle)>;
+  Graph capture(StreamHandle stream, const std::function<void()>& enqueue);
+  void addToGraph(StreamHandle stream, Graph node);
 
   // The program's own work.
   void run(StreamHandle stream, std::function<void()> work);
@@ -84,6 +90,9 @@ class SimulatedDevice : public Device {
   uint32_t seed_;
   Counts counts_;
   std::map<std::byte*, Allocation> allocations_;
+  StreamHandle capturing_ = nullptr;
+  uint64_t captures_ = 0;
+  std::vector<Graph> nodes_;
   std::deque<Queue> queues_;
   std::deque<Queue*> streams_;
 };

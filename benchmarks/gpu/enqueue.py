@@ -1,0 +1,66 @@
+"""The host's time to enqueue a call through the whole backend, with processes as ranks."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+import fsdp_backend as fb
+from fsdp_backend._launch import Rank
+from llama import BLOCK_SHAPES, nvlink_microseconds
+
+
+def host_microseconds(calls: dict[str, Callable[[], object]], burst: int) -> dict[str, float]:
+    """Medians, from bursts in turn that are too short to fill a hardware queue."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(7):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            for _ in range(burst):
+                call()
+            times[name].append((time.perf_counter() - start) * 1e6 / burst)
+            torch.cuda.synchronize()
+    return {name: statistics.median(seen[2:]) for name, seen in times.items()}
+
+
+def small_calls(rank: Rank) -> bool:
+    with rank.process_group("fsdp"):
+        groups = {"ours": dist.new_group(), "NCCL": dist.new_group(backend="nccl")}
+        shard = torch.full((1024,), rank.index + 1.0, device=rank.device)
+        full = torch.empty(2048, device=rank.device)
+        for function, output, given in [
+            (dist.all_gather_into_tensor, full, shard),
+            (dist.reduce_scatter_tensor, shard, full),
+        ]:
+            calls = {
+                name: lambda f=function, o=output, i=given, g=group: f(o, i, group=g)
+                for name, group in groups.items()
+            }
+            times = host_microseconds(calls, burst=20)
+            rank.print(
+                f"{function.__name__}, 8 KiB, W=2: {times['ours']:.1f} us, "
+                f"ProcessGroupNCCL {times['NCCL']:.1f} us"
+            )
+        return bool((shard == 2 * (rank.index + 1)).all())
+
+
+def block_calls(rank: Rank) -> bool:
+    with rank.process_group("fsdp"):
+        size = rank.layout.world_size
+        like = {"dtype": torch.bfloat16, "device": rank.device}
+        gradients = [torch.full(shape, rank.index, **like) for shape in BLOCK_SHAPES]
+        shards = [gradient.chunk(size)[0].float() for gradient in gradients]
+        flat = fb.empty(sum(map(torch.numel, gradients)), **like).fill_(rank.index)
+        fb.register(flat)
+        own = flat.chunk(size)[rank.index]
+        calls: dict[str, Callable[[], object]] = {
+            "reduce-scatter": lambda: fb.reduce_scatter(shards, gradients, op=dist.ReduceOp.AVG),
+            "all-gather": lambda: fb.all_gather(flat, own),
+        }
+        for name, spent in host_microseconds(calls, burst=1).items():
+            share = spent / nvlink_microseconds(size)
+            rank.print(f"{name} of a block, W={size}: {spent:.0f} us, {share:.0%} of NVLink's time")
+        gathered = all((part == index).all() for index, part in enumerate(flat.chunk(size)))
+        return gathered and all((shard == (size - 1) / 2).all() for shard in shards)

@@ -1,0 +1,86 @@
+#include "coalescing/cuda/graphs.hpp"
+
+#include <utility>
+
+namespace fsdp {
+namespace {
+
+// Past this many captured calls the words are shared, which only the report could show.
+constexpr size_t kCapturedRouteWords = 1 << 16;
+constexpr uint32_t kNotRun = kRouteCount;
+
+}  // namespace
+
+Graphs::Graphs(Device& device, StreamHandle home)
+    : home_(home),
+      turn_(device.makeEvent()),
+      replayWord_(device.makeHostWords(sizeof(uint64_t) / sizeof(uint32_t))),
+      routeWords_(device.makeHostWords(kCapturedRouteWords)) {}
+
+void Graphs::enter(StreamHandle stream, uint64_t capture) {
+  if (capture == 0) {
+    if (any_) turn_->block(stream);
+  } else if (std::exchange(latestCapture_, capture) != capture) {
+    turn_->blockInGraph(stream);
+  }
+}
+
+void Graphs::leave(StreamHandle stream, uint64_t capture) {
+  if (capture != 0) {
+    turn_->recordInGraph(stream);
+  } else if (any_) {
+    turn_->record(stream);
+  }
+}
+
+void Graphs::prepare(Event* latest, const std::function<void(StreamHandle)>& upload) {
+  if (latest != nullptr) latest->block(home_);
+  turn_->block(home_);
+  upload(home_);
+  turn_->record(home_);
+  any_ = true;
+}
+
+void Graphs::watch(const std::shared_ptr<const Plan>& plan, Report report,
+                   KernelArguments& arguments) {
+  const std::lock_guard lock(mutex_);
+  const uint64_t fingerprint = plan->fingerprint;
+  const size_t shape =
+      std::ranges::find(shapes_, fingerprint, &Watched::fingerprint) - shapes_.begin();
+  if (shape == shapes_.size()) {
+    shapes_.push_back({.plan = plan, .firstCall = 0, .fingerprint = fingerprint, .finished = {}});
+  }
+  arguments.replayWord = reinterpret_cast<uint64_t*>(replayWord_.get());
+  arguments.replayName = static_cast<uint32_t>(shape + 1);
+  arguments.routeWord = routeWords_.get() + routeWordsUsed_++ % kCapturedRouteWords;
+  __atomic_store_n(arguments.routeWord, kNotRun, __ATOMIC_RELAXED);
+  if (unreported_.size() == kCapturedRouteWords) unreported_.pop_front();
+  unreported_.emplace_back(arguments.routeWord, std::move(report));
+}
+
+std::optional<Watched> Graphs::running() {
+  // Relaxed, here and for routes: a word stands alone, and publishes nothing else.
+  const uint64_t word =
+      __atomic_load_n(reinterpret_cast<uint64_t*>(replayWord_.get()), __ATOMIC_RELAXED);
+  if (word == 0) return std::nullopt;
+  const std::lock_guard lock(mutex_);
+  Watched call = shapes_.at((word >> 32) - 1);
+  call.firstCall = static_cast<uint32_t>(word);
+  call.replayed = true;
+  return call;
+}
+
+bool Graphs::idle() {
+  return !any_ || turn_->happened();
+}
+
+void Graphs::reportFirstReplays() {
+  const std::lock_guard lock(mutex_);
+  unreported_.remove_if([](const auto& call) {
+    const uint32_t route = __atomic_load_n(call.first, __ATOMIC_RELAXED);
+    if (route != kNotRun) call.second(static_cast<Route>(route));
+    return route != kNotRun;
+  });
+}
+
+}  // namespace fsdp

@@ -1,0 +1,77 @@
+// Captured calls can be replayed any number of times, among eager calls and from any stream.
+#include "tests/coalescing/cuda/device_rank.hpp"
+#include "tests/coalescing/cuda/layouts.hpp"
+
+namespace fsdp::test {
+namespace {
+
+class Replays : public EveryGroup {};
+
+TEST_P(Replays, AmongEagerCallsOnOtherStreams) {
+  runOnDevices(group(Form::CopyEngines), [&](DeviceRank& rank) {
+    // Five batches in all, so that a kernel finds another header slot at each replay.
+    Job& staged = rank.prepare(plainCall(Collective::ReduceScatter, size(), 1));
+    Job& direct = rank.prepare(plainCall(Collective::AllGather, size(), 2).place(kSymmetric));
+    Job& list = rank.prepare(longList(Collective::AllGather, size(), 130, 7));
+    rank.mapPools();
+    Job& earlier = rank.prepare(plainCall(Collective::AllGather, size(), 3));
+    rank.submit(earlier, 1);
+    const auto graph = rank.device.capture(rank.streams[0].get(), [&] {
+      for (Job* job : {&staged, &direct, &list}) rank.submit(*job, 0);
+    });
+    rank.channel->drain();
+    EXPECT_FALSE(staged.outcome.has_value());
+
+    for (int replay = 0; replay < 3; ++replay) {
+      for (Job* job : {&staged, &direct, &list}) job->wrongResult = "it was not replayed";
+      Job& before = rank.prepare(plainCall(Collective::ReduceScatter, size(), 10 + replay));
+      Job& after = rank.prepare(plainCall(Collective::AllGather, size(), 20 + replay));
+      const int stream = (rank.rank + replay) % 2;
+      rank.submit(before, stream);
+      graph(rank.streams.at(1 - stream).get());
+      rank.submit(after, stream);
+      rank.finish();
+      rank.expectResult(staged, Route::Staged, Form::Kernel);
+      rank.expectResult(direct, Route::Direct, Form::Kernel);
+      rank.expectResult(list, expectedRoute(list.scenario), Form::Kernel);
+      for (const Job* job : {&earlier, &before, &after}) rank.expectResult(*job, Route::Staged);
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Simulated, Replays, EveryGroup::from(1), EveryGroup::name);
+
+TEST(Captures, OfOneShapeShareTheirSchedules) {
+  runOnDevices({2, Queues::PerStream, Form::Kernel}, [&](DeviceRank& rank) {
+    for (int capture = 0; capture < 3; ++capture) {
+      Job& job = rank.prepare(plainCall(Collective::AllGather, 2, capture));
+      StreamHandle stream = rank.streams[0].get();
+      rank.device.capture(stream, [&] { rank.submit(job, 0); })(stream);
+      rank.finish();
+      rank.expectResult(job, Route::Staged, Form::Kernel);
+      EXPECT_EQ(job.enqueued.uploadedBytes > 0, capture == 0);
+    }
+  });
+}
+
+// The pins of eager calls stay on the board, and have the same numbers as replays.
+TEST(Captures, ALatePeerWhoseEagerCallHadTheSameNumberIsNoMismatch) {
+  runOnDevices({2, Queues::PerStream, Form::Kernel}, [&](DeviceRank& rank) {
+    const auto dawdleOn = [&](int late) {
+      if (rank.rank == late) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    };
+    Job& eager = rank.prepare(plainCall(Collective::AllGather, 2, 1));
+    Job& replayed = rank.prepare(plainCall(Collective::ReduceScatter, 2, 2));
+    dawdleOn(0);
+    rank.submit(eager, 0);
+    rank.finish();
+    dawdleOn(1);
+    StreamHandle stream = rank.streams[0].get();
+    rank.device.capture(stream, [&] { rank.submit(replayed, 0); })(stream);
+    rank.finish();
+    rank.expectResult(replayed, Route::Staged, Form::Kernel);
+  });
+}
+
+}  // namespace
+}  // namespace fsdp::test
