@@ -95,4 +95,6 @@ def test_trains_as_on_the_stock_backend_with_half_the_bytes(rank):
     )
     toy.assert_paths(report, all_gather="direct", reduce_scatter="staged")
     in_bf16 = toy.STEPS * sum(shard.numel() for shard in shards) * 2
-    assert report["paths"]["reduce_scatter"]["staged"]["bytes"] == in_bf16, (report, in_bf16)
+    # In later releases of torch, autograd makes the norms' gradients in fp32.
+    norms = toy.STEPS * sum(shard.numel() for shard in shards if shard.dim() == 1) * 2
+    assert report["paths"]["reduce_scatter"]["staged"]["bytes"] - in_bf16 in (0, norms), report
