@@ -1,4 +1,4 @@
-# Every target but test-gpu sets up what it needs in $(VENV).
+# Every target but the *-gpu ones sets up what it needs in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.11.0
@@ -10,9 +10,10 @@ PYTEST_ARGS ?= -m "not slow"
 BIN := $(abspath $(VENV))/bin
 BUILD := build/$(patsubst .%,%,$(notdir $(VENV)))
 INSTALL := pip install --quiet --no-build-isolation --no-deps
-export PATH := $(if $(filter test-gpu,$(MAKECMDGOALS)),,$(BIN):)$(PATH)
+export PATH := $(if $(filter %-gpu,$(MAKECMDGOALS)),,$(BIN):)$(PATH)
 
-.PHONY: demo bench test test-python test-cpp test-full test-host-only test-gpu lint format install clean
+.PHONY: demo bench test test-python test-cpp test-full test-host-only lint format install clean
+.PHONY: install-gpu test-gpu bench-gpu
 
 demo: install
 	$(BIN)/python -m fsdp_backend.demo
@@ -70,11 +71,18 @@ test-host-only: $(VENV)/ready
 		assert not _C.built_with_cuda and _C.host_provider().startswith('memfd')"
 	$(BARE)/venv/bin/python -m pytest -m "not slow" -k "test_values or test_symmetric or test_fsdp or test_lifetime"
 
-# Uses the torch, pytest and scikit-build-core that $(PYTHON) already has, and no network.
-test-gpu:
+# These use the torch, pytest and scikit-build-core that $(PYTHON) already has, and no network.
+WITH_GPU_BUILD := PYTHONPATH=$(abspath build/gpu/site)$(if $(PYTHONPATH),:$(PYTHONPATH)) $(PYTHON)
+install-gpu:
 	$(PYTHON) -m $(INSTALL) --no-index --upgrade --target build/gpu/site . \
-		-Cbuild-dir=build/gpu/objects "-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=$(ARCHS)"
-	PYTHONPATH=$(abspath build/gpu/site) $(PYTHON) -m pytest --device=cuda $(PYTEST_ARGS)
+		-Cbuild-dir=build/gpu/objects "-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=$(ARCHS)" \
+		-Ccmake.define.FSDP_BENCHMARKS=ON
+
+test-gpu: install-gpu
+	$(WITH_GPU_BUILD) -m pytest --device=cuda $(PYTEST_ARGS)
+
+bench-gpu: install-gpu
+	$(WITH_GPU_BUILD) benchmarks/gpu
 
 CPP_FILES = $(shell git ls-files '*.cpp' '*.hpp' '*.cu')
 CLANG_FORMAT ?= clang-format-14
@@ -86,7 +94,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DFSDP_TESTS=ON \
-		-DFSDP_UNITY_TESTS=OFF -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
+		-DFSDP_BENCHMARKS=ON -DFSDP_UNITY_TESTS=OFF -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
 		-DCMAKE_CUDA_ARCHITECTURES=90 -DPython_EXECUTABLE=$(BIN)/python
 	@echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $$(nproc) $(CLANG_TIDY) --quiet -p build/lint
 	$(CLANG_TIDY) --quiet $(filter %.cu,$(CPP_FILES)) -- -std=c++20 -I. --cuda-host-only \

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import torch
-
 from llama import BLOCK_COUNTS
 from lone_call import MIB, NEVER, RANKS, LoneCall, device_microseconds
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from llama import BLOCK_SHAPES, nvlink_microseconds
 
 import fsdp_backend as fb
 from fsdp_backend._launch import Rank
-from llama import BLOCK_SHAPES, nvlink_microseconds
 
 
 def host_microseconds(calls: dict[str, Callable[[], object]], burst: int) -> dict[str, float]:
