@@ -16,7 +16,10 @@ pytestmark = toy.needs("torchtitan")
     "compiler", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
 def test_simple_fsdp(rank, compiler):
-    from torchtitan.experiments.simple_fsdp.simple_fsdp import data_parallel
+    try:
+        from torchtitan.experiments.simple_fsdp.simple_fsdp import data_parallel
+    except ModuleNotFoundError:  # torchtitan 0.4 has moved it
+        from torchtitan.experiments.graph_trainer.simple_fsdp import data_parallel
 
     group = rank.in_new_group().group
     mesh = dist.DeviceMesh.from_group(group, rank.device.type, mesh_dim_names=(group.group_name,))
