@@ -64,8 +64,9 @@ void Engine::execute(const Request& request) {
   std::optional<Verification> verification;
   Call call;
   try {
-    if (!stockReason && checkedCalls_ < group_.settings.verify)
+    if (!stockReason && checkedCalls_ < group_.settings.verify && canVerifyOn(device_)) {
       verification.emplace(request, *stock_);
+    }
     lowering.emplace(request, group_.rank, group_.size);
     if (!stockReason) call = lowering->call();
   } catch (const std::exception&) {

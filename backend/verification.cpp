@@ -1,6 +1,9 @@
 #include "backend/verification.hpp"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include "backend/comparison.hpp"
+#include "backend/cuda/gpu.hpp"
 #include "backend/lowering.hpp"
 #include "backend/stock_path.hpp"
 
@@ -168,6 +171,11 @@ std::vector<std::string> everyones(const std::string& text, at::Device device,
 }
 
 }  // namespace
+
+bool canVerifyOn(at::Device device) {
+  return !device.is_cuda() ||
+         !isCapturing(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device));
+}
 
 Verification::Verification(const Request& request, c10d::Backend& stock)
     : request_(request), stock_(stock), before_(request.items), factor_(request.factor()) {

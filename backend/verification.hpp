@@ -6,6 +6,9 @@
 
 namespace fsdp {
 
+// Not while a CUDA graph is being captured, when nothing runs and the host may not wait.
+bool canVerifyOn(at::Device device);
+
 class Verification {
  public:
   // Copies all that the call will read, so make it before the call. It does not communicate.

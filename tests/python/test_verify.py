@@ -120,6 +120,19 @@ def test_cancellation_overflow_and_nan_raise_no_alarm(rank, dtype):
     assert verified(rank) == before + len(cases)
 
 
+@pytest.mark.cuda_only
+@on_ranks(2)
+def test_a_captured_call_is_left_unverified(rank):
+    member = rank.in_new_group(**ALWAYS)
+    check_verified(member, ReduceScatter(member, Entry((100,))))
+    call, graph = ReduceScatter(member, Entry((100,)), seed=1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call.complete()
+    graph.replay()
+    call.verify()
+    assert verified(member) == 1
+
+
 def outputs_that_collide(rank, culprit, count, dtype):
     """Two strided outputs. On `culprit` the first one's first element is the second one's last.
 
