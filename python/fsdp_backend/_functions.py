@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 
 from fsdp_backend._process_group import backend_of
 
@@ -28,6 +29,12 @@ def reduce_scatter(
     An element is `round(scale * (x0 + x1 + ...) [+ old output])`, summed in rank order in fp32 or
     wider and rounded once to the output's dtype. `scale` and `dim` are one value or one per tensor.
     """
+    if is_dynamo_compiling():
+        from fsdp_backend import _compiled
+
+        return _compiled.reduce_scatter(
+            outputs, inputs, op, scale, dim, accumulate, group, async_op
+        )
     return backend_of(group)._reduce_scatter(outputs, inputs, op, scale, dim, accumulate, async_op)
 
 
@@ -40,6 +47,10 @@ def all_gather(
     async_op: bool = False,
 ) -> dist.Work | None:
     """Fills each output from the ranks' inputs, which are its `torch.chunk`s, cast to its dtype."""
+    if is_dynamo_compiling():
+        from fsdp_backend import _compiled
+
+        return _compiled.all_gather(outputs, inputs, dim, group, async_op)
     return backend_of(group)._all_gather(outputs, inputs, dim, async_op)
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 
 from fsdp_backend._native import native
 from fsdp_backend.options import copy_of
@@ -64,6 +65,8 @@ for _name, _member in _ADDITIONS.items():
 
 def find_backend(group: dist.ProcessGroup, kind: type[_Backend]) -> _Backend | None:
     """The group's backend of this class, for either kind of device."""
+    if is_dynamo_compiling():  # breaks the graph, where later releases would fail to trace this
+        return torch.compiler.disable(find_backend)(group, kind)
     for device in group._device_types:
         backend = group._get_backend(device)
         # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
