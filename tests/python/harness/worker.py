@@ -133,7 +133,7 @@ def _explain(error):
     lines = traceback.format_exception(error)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in frames:
-        if frame.f_globals["__name__"].startswith("test_"):
+        if frame.f_globals.get("__name__", "").startswith("test_"):
             lines += [
                 f"  {name} = {value!r:.300}\n"
                 for name, value in frame.f_locals.items()
