@@ -1,5 +1,8 @@
 #include "symm_mem/host_provider.hpp"
 
+#include <sys/statvfs.h>
+#include <unistd.h>
+
 #include "symm_mem/error.hpp"
 #include "symm_mem/memfd_provider.hpp"
 #include "symm_mem/ucx/provider.hpp"
@@ -12,8 +15,22 @@ std::string& ucxDirectory() {
   return directory;
 }
 
+// UCX's segments are files in /dev/shm, which containers cap: Docker at 64 MB. The pool would fill
+// it, and leave nothing for data loaders. Anonymous files have no such cap.
+void requireRoomyDevShm() {
+  constexpr uint64_t kLeastShareOfMemory = 4;  // a quarter; left alone, it may take half
+  const auto memoryBytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  struct statvfs shm {};
+  if (statvfs("/dev/shm", &shm) != 0) throw Unavailable("there is no /dev/shm");
+  const uint64_t shmBytes = uint64_t{shm.f_blocks} * shm.f_frsize;
+  if (shmBytes != 0 && shmBytes < memoryBytes / kLeastShareOfMemory) {  // zero is no cap
+    throw Unavailable(concat("/dev/shm holds only ", shmBytes >> 20, " MiB"));
+  }
+}
+
 HostProvider choose() {
   try {
+    requireRoomyDevShm();
     return {*openUcxProvider(ucxDirectory()).release(), "ucx"};
   } catch (const Unavailable& error) {
     return {*new MemfdProvider, concat("memfd (", error.what(), ")")};

@@ -1,4 +1,4 @@
-// The process's provider of host windows: UCX where it is built in and loads, else memfd.
+// The process's provider of host windows: UCX where it loads and /dev/shm is roomy, else memfd.
 #pragma once
 
 #include <string>
