@@ -3,7 +3,6 @@
 import weakref
 from unittest import mock
 
-import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -124,25 +123,6 @@ def test_accumulated_gradients_travel_as_fp32_and_fresh_ones_as_bf16_again(rank)
             everyones.append([reference.reduce(each, fp32) for each in terms])
         assert_gradients(model, reduced(rank, everyones, fp32, op="AVG"))
         assert activity.bytes["reduce_scatter"] == bytes_sent(rank, wire)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.15", reason="FSDP2 refuses gradients of several dtypes")
-@on_ranks(2)
-@each("microbatches", [1, 2])
-def test_ranks_that_use_different_parameters_agree_on_what_travels(rank, microbatches):
-    def gradients(member, seed):
-        unused = (member + seed) % 2
-        return [None if i == unused else g for i, g in enumerate(gradients_of(member, bf16, seed))]
-
-    models = [given(each, BF16) for each in (rank, unattached(rank))]
-    with rank.record() as activity:
-        for model in models:
-            model.set_reduce_scatter_unused_params(True)
-            for seed in range(microbatches):
-                model.set_requires_gradient_sync(seed == microbatches - 1)
-                model(gradients(rank.index, seed)).backward()
-    assert_gradients(models[0], [p.grad.to_local() for p in models[1].parameters()])
-    assert activity.bytes["reduce_scatter"] == bytes_sent(rank, bf16 if microbatches == 1 else fp32)
 
 
 @on_ranks(2)

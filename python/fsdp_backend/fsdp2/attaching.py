@@ -115,7 +115,7 @@ def _copy_out(
 
 def _post_backward(original: Function, unit: Any, *args: Any, **kwargs: Any) -> Any:
     if (attachment := _attachment_of(unit)) is not None:
-        attachment.history.note_backward(unit.reduce_grads)
+        attachment.history.note_backward(unit)
     return original(unit, *args, **kwargs)
 
 

@@ -19,19 +19,34 @@ def plain_tensors(gradients: list[torch.Tensor]) -> list[torch.Tensor] | None:
 class GradientHistory:
     """Chooses the dtype in which a gradient travels, on which the ranks must agree.
 
-    After a backward without sync, the gradient's own dtype will not do: a rank that used the
-    parameter then has accumulated in fp32, and one that did not has a fresh bf16 gradient.
+    Its own dtype will do unless ranks use different parameters. Then one may have accumulated in
+    fp32 where another has a fresh bf16 gradient. And from torch 2.15 autograd may leave a bf16
+    parameter an fp32 gradient, where FSDP2 gives a rank that did not use it bf16 zeros.
     """
 
     def __init__(self) -> None:
-        self._accumulated = self._accumulating = False
+        self._accumulating = self._may_differ = False
+        self._sent: dict[Any, torch.dtype] = {}
 
-    def note_backward(self, syncs: bool) -> None:
-        self._accumulated, self._accumulating = self._accumulating, not syncs
+    def note_backward(self, unit: Any) -> None:
+        """Called as a unit's backward ends, before FSDP2 takes the gradients."""
+        sends_zeros = getattr(unit, "reduce_scatter_unused_params", False)
+        self._may_differ = self._accumulating or (sends_zeros and _has_free_dtypes(unit))
+        self._accumulating = not unit.reduce_grads
+        # While HSDP puts off its all-reduce, it also sends zeros for parameters that were used.
+        if unit._partial_reduce_output is None:
+            self._sent.clear()
 
-    def wire_dtype(self, own: torch.dtype, reduce: torch.dtype) -> torch.dtype:
+    def wire_dtype(self, parameter: Any, own: torch.dtype, reduce: torch.dtype) -> torch.dtype:
         widens = own == reduce or torch.promote_types(own, reduce) == reduce
-        return own if widens and not self._accumulated else reduce
+        keeps_own = widens and not self._may_differ and self._sent.get(parameter, own) == own
+        wire = self._sent[parameter] = own if keeps_own else reduce
+        return wire
+
+
+def _has_free_dtypes(unit: Any) -> bool:
+    unsharded = (getattr(parameter, "_unsharded_param", None) for parameter in unit.fsdp_params)
+    return any(tensor is not None and tensor.grad_dtype is None for tensor in unsharded)
 
 
 class ListReduction:
@@ -67,7 +82,8 @@ class ListReduction:
             return torch.empty(*size, dtype=dtype, device=device)
         self._gave_input = True
         for index, gradient in enumerate(self._gradients):
-            if (wire := self._history.wire_dtype(gradient.dtype, dtype)) != gradient.dtype:
+            wire = self._history.wire_dtype(self._parameters[index], gradient.dtype, dtype)
+            if wire != gradient.dtype:
                 self._gradients[index] = gradient.to(wire)
         return self
 

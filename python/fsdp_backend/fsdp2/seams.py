@@ -21,6 +21,7 @@ _UNIT_ATTRIBUTES = [
     "is_unsharded",
     "reduce_grads",
     "_all_gather_result",
+    "_partial_reduce_output",
     "_reduce_scatter_comm",
 ]
 _PARAMETER_ATTRIBUTES = [
