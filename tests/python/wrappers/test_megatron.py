@@ -11,7 +11,7 @@ import fsdp_backend as fb
 from harness import each, on_ranks
 from wrappers import toy
 from wrappers.no_gpu import cuda_or_host
-from wrappers.test_nccl import with_nccl_windows
+from wrappers.test_nccl import allocator_on_nccl, with_nccl_windows
 
 pytestmark = toy.needs("megatron_fsdp")
 
@@ -92,8 +92,7 @@ def assert_units_are_direct(report):
 def test_first_version_with_user_buffers(rank, symmetric):
     from megatron.core import nccl_allocator
 
-    # torch's wrapper of ncclMemAlloc, which spares Megatron a minute of compiling its own.
-    nccl_allocator._allocator = rank.process_group._get_backend(rank.device).mem_allocator
+    nccl_allocator._allocator = allocator_on_nccl()
     report = train_first_version(rank, nccl_ub=True, disable_symmetric_registration=not symmetric)
     assert_units_are_direct(report)
 

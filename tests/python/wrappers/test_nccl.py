@@ -1,5 +1,8 @@
 """Programs that reach for NCCL itself: symmetric tensors, memory pools and groups of its own."""
 
+import ctypes
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +18,30 @@ def with_nccl_windows(body):
     """NCCL has no windows between ranks that share a GPU. torch fixes its choice for a process."""
     size = 2 if torch.cuda.device_count() > 1 else 1
     return pytest.mark.cuda_only(on_ranks(size, fresh=True)(body))
+
+
+@functools.cache
+def _nccl_callbacks():
+    nccl, pointer, size = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p, ctypes.c_size_t
+
+    @ctypes.CFUNCTYPE(pointer, size, ctypes.c_int, pointer)
+    def allocate(count, device, stream):
+        data = pointer()
+        nccl.ncclMemAlloc(ctypes.byref(data), size(count))
+        return data.value
+
+    @ctypes.CFUNCTYPE(None, pointer, size, ctypes.c_int, pointer)
+    def free(data, count, device, stream):
+        nccl.ncclMemFree(pointer(data))
+
+    return allocate, free
+
+
+@functools.cache
+def allocator_on_nccl():
+    """What Megatron takes a minute to compile. torch's own `mem_allocator` needs multicast."""
+    addresses = (ctypes.cast(callback, ctypes.c_void_p).value for callback in _nccl_callbacks())
+    return torch._C._cuda_customAllocator(*addresses)
 
 
 def assert_reduces(rank, buffer, path):
@@ -77,7 +104,7 @@ def test_a_registered_pool_is_direct_until_it_is_freed(rank, symm):
     backend = member.group._get_backend(rank.device)
     # Each pool is likely to get the addresses of the one before.
     for _ in range(2):
-        pool, buffer = pool_with_buffer(rank, backend.mem_allocator)
+        pool, buffer = pool_with_buffer(rank, allocator_on_nccl())
         assert_reduces(member, buffer, "staged")
         backend.register_mem_pool(pool, symm=symm)
         assert_reduces(member, buffer, "direct")
