@@ -8,7 +8,6 @@ import torch
 from torch.distributed.fsdp import CPUOffload, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from harness import each, on_ranks
@@ -118,6 +117,9 @@ class Replicated(Wrapped):
 
 class ZeroRedundancy(Replicated):
     def optimizer(self, model):
+        # Imported here, as it fills pytest's summary with TorchScript's deprecation warnings.
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
         plain = super().optimizer(model)
         return ZeroRedundancyOptimizer(
             model.parameters(),
