@@ -3,6 +3,7 @@
 from fsdp_backend._functions import all_gather, empty, reduce_scatter, register, report
 from fsdp_backend._process_group import ProcessGroupFSDP
 from fsdp_backend._registration import register_backend
+from fsdp_backend.checkpointing import checkpoint_context
 from fsdp_backend.fsdp2 import attach
 from fsdp_backend.options import Options
 
@@ -11,6 +12,7 @@ __all__ = [
     "ProcessGroupFSDP",
     "all_gather",
     "attach",
+    "checkpoint_context",
     "empty",
     "reduce_scatter",
     "register",

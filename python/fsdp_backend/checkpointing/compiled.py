@@ -1,0 +1,55 @@
+"""The contexts under torch.compile, where saving is a tag that the graph's partitioner obeys."""
+
+import operator
+from typing import Any
+
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    _CachingTorchDispatchMode,
+    create_selective_checkpoint_contexts,
+)
+
+from fsdp_backend.checkpointing import operators
+
+
+def _traced_nodes() -> list[fx.Node]:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    mode = get_proxy_mode()
+    return [] if mode is None else list(mode.tracer.graph.nodes)
+
+
+def _must_save(node: fx.Node, saved: set[fx.Node]) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload):
+        return op is operator.getitem and node.args[0] in saved
+    if operators.is_wait(op):  # else the backward graph would wait, if it ever runs
+        return saved.issuperset(node.all_input_nodes)
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
+    return operators.is_saved_collective(op, args) or operators.is_decision(
+        op, args, kwargs, node.meta.get("val")
+    )
+
+
+class _Tagging(_CachingTorchDispatchMode):
+    """Tags the finished graph. A policy sees no outputs in torch 2.11, nor inside a DTensor."""
+
+    def __enter__(self) -> Any:
+        self._first_node = len(_traced_nodes())
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        saved: set[fx.Node] = set()
+        for node in _traced_nodes()[self._first_node :]:
+            if _must_save(node, saved):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                saved.add(node)
+
+
+def tagging_contexts() -> tuple[TorchDispatchMode, TorchDispatchMode]:
+    forward, recomputation = create_selective_checkpoint_contexts([])
+    return _Tagging(forward.policy_fn, forward.storage), recomputation
