@@ -36,6 +36,7 @@ int64_t agree(c10d::Backend& gloo, const Settings& settings) {
       {"strict", settings.strict},
       {"path", static_cast<int64_t>(settings.path)},
       {"attach", settings.attach},
+      {"activations", static_cast<int64_t>(settings.activations)},
       {"verify", settings.verify}};
   std::random_device random;
   std::vector<int64_t> values{int64_t{random()} << 30 ^ random()};

@@ -116,6 +116,7 @@ c10d::ErrorType ProcessGroupFSDP::getError() {
 }
 
 void ProcessGroupFSDP::abort() {
+  activations_.abort();
   forEachEngine([](Engine& engine) { engine.abort(); });
   forEachStock([](Backend& stock) { stock.abort(); });
 }
@@ -125,6 +126,7 @@ void ProcessGroupFSDP::shutdown() {
     const std::lock_guard lock(mutex_);
     if (std::exchange(destroyed_, true)) return;
   }
+  activations_.shutdown();
   forEachEngine([](Engine& engine) { engine.shutdown(); });
   forEachStock([](Backend& stock) { stock.shutdown(); });
 }

@@ -6,6 +6,7 @@
 namespace fsdp {
 
 enum class PathChoice : uint8_t { Auto, Direct, Staged, Stock };
+enum class ActivationChoice : uint8_t { Off, Replicated, Host };
 
 struct Settings {
   int64_t stagingSize = 0;  // zero: the device's default
@@ -14,6 +15,7 @@ struct Settings {
   bool strict = false;
   PathChoice path = PathChoice::Auto;
   bool attach = true;
+  ActivationChoice activations = ActivationChoice::Off;
   int64_t verify = 0;  // how many calls to check
 };
 

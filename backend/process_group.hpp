@@ -2,6 +2,7 @@
 // Our collectives are in process_group.cpp, the rest in delegated.cpp and lifetime.cpp.
 #pragma once
 
+#include "backend/activations/keepers.hpp"
 #include "backend/coalescing_block.hpp"
 #include "backend/cuda/engine.hpp"
 
@@ -25,6 +26,7 @@ class ProcessGroupFSDP final : public c10d::Backend {
   void registerTensors(Tensors tensors);
   const Report& report();
   Group& group() { return group_; }
+  activations::Keepers& activations() { return activations_; }
   const BackendPtr& nccl() const { return nccl_; }
   // NCCL's, since c10d does not tell the backend of a split group.
   std::optional<at::Device> boundGpu() const {
@@ -135,6 +137,7 @@ class ProcessGroupFSDP final : public c10d::Backend {
   const Splitter splitter_;
   Group group_;
   CoalescingBlock block_;
+  activations::Keepers activations_{group_};
   std::atomic<uint64_t> collectives_{0};
 
   std::mutex mutex_;  // for the members below

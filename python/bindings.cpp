@@ -7,6 +7,7 @@
 #include "backend/cuda/gpu.hpp"
 #include "backend/host_queue.hpp"
 #include "backend/process_group.hpp"
+#include "python/activation_bindings.hpp"
 #include "python/arguments.hpp"
 #include "symm_mem/error.hpp"
 #include "symm_mem/host_provider.hpp"
@@ -78,6 +79,10 @@ void bindOptions(py::module_& module) {
       .value("direct", PathChoice::Direct)
       .value("staged", PathChoice::Staged)
       .value("stock", PathChoice::Stock);
+  py::enum_<ActivationChoice>(module, "Activations")
+      .value("off", ActivationChoice::Off)
+      .value("replicated", ActivationChoice::Replicated)
+      .value("host", ActivationChoice::Host);
   py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
       .def(py::init<>())
       .def(py::init<const Options&>())
@@ -87,6 +92,7 @@ void bindOptions(py::module_& module) {
       .def_readwrite("_strict", &Options::strict)
       .def_readwrite("_path", &Options::path)
       .def_readwrite("_attach", &Options::attach)
+      .def_readwrite("_activations", &Options::activations)
       .def_readwrite("_verify", &Options::verify);
 }
 
@@ -139,6 +145,7 @@ PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");
   fsdp::bindOptions(module);
   fsdp::bindGroup(module);
+  fsdp::bindActivations(module);
   module.def("set_ucx_directory", fsdp::setUcxDirectory);
   module.def("await_host_calls", fsdp::HostQueue::awaitAll, fsdp::WithoutGil());
   module.def("host_provider", [] { return fsdp::hostProvider().name; });

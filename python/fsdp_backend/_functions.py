@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
+from fsdp_backend._native import native
 from fsdp_backend._process_group import backend_of
 
 Tensors = torch.Tensor | Sequence[torch.Tensor]
@@ -75,4 +76,6 @@ def register(*tensors: torch.Tensor, group: dist.ProcessGroup | None = None) -> 
 
 def report(group: dist.ProcessGroup | None = None) -> dict[str, Any]:
     """Which path this rank's calls took, what fell back and why, and the memory in use."""
-    return backend_of(group)._report()
+    backend = backend_of(group)
+    activations = native.activation_report(backend)  # first, as it may count fallbacks
+    return backend._report() | {"activations": activations}

@@ -10,6 +10,7 @@ from fsdp_backend._creation import create_backend
 from fsdp_backend._native import native
 from fsdp_backend._process_group import ProcessGroupFSDP
 from fsdp_backend._torch_patches import patch_torch
+from fsdp_backend.activations.option import follow_option
 from fsdp_backend.fsdp2 import attach_by_name
 
 
@@ -17,6 +18,7 @@ def _create(request: _DistributedBackendOptions, pg_options: object) -> ProcessG
     backend = create_backend(request, pg_options)
     # Not at import: torch may be importing us, and FSDP2 takes a while to load.
     attach_by_name(backend)
+    follow_option(backend)
     return backend
 
 

@@ -76,6 +76,14 @@ def _parse_path(text: str) -> native.Path:
     return paths[text.lower()]
 
 
+def _parse_activations(text: str) -> native.Activations:
+    choices = native.Activations.__members__
+    name = "off" if _SWITCHES.get(text.lower()) is False else text.lower()
+    if name not in choices:
+        raise ValueError(f"{text!r} is not a mode; choose from {', '.join(choices)}")
+    return choices[name]
+
+
 class _Field(Generic[_Value]):
     """An option that takes a value or its text, and keeps it in the native object."""
 
@@ -116,6 +124,7 @@ class Options(native.Options):
     strict: _Field[bool] = _Field(_parse_switch)
     path: _Field[str] = _Field(_parse_path, lambda path: path.name)
     attach: _Field[bool] = _Field(_parse_switch)
+    activations: _Field[str] = _Field(_parse_activations, lambda choice: choice.name)
     verify: _Field[int] = _Field(_parse_verify)
 
     def __init__(self, **values: object) -> None:

@@ -1,0 +1,133 @@
+#include "backend/activations/agreement.hpp"
+
+#include <cstring>
+#include <thread>
+
+#include "symm_mem/error.hpp"
+#include "symm_mem/memfd_provider.hpp"
+
+namespace fsdp::activations {
+namespace {
+
+constexpr std::chrono::microseconds kLongestPause{1000};
+
+Provider& hostMemory() {
+  static auto* provider = new MemfdProvider;
+  return *provider;
+}
+
+std::vector<int> ranksBefore(int64_t scope, const std::vector<int64_t>& latestByRank) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(latestByRank); ++rank) {
+    if (latestByRank[rank] < scope) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+}  // namespace
+
+Agreement::Agreement(Rendezvous& rendezvous, Listener& listener)
+    : rendezvous_(rendezvous),
+      listener_(listener),
+      mailbox_(hostMemory(), rendezvous),
+      board_(hostMemory(), rendezvous),
+      answeredBy_(rendezvous.size()),
+      leftBy_(rendezvous.size()) {}
+
+void Agreement::post(const Message& message, std::string_view text) {
+  mailbox_.post(std::string(reinterpret_cast<const char*>(&message), sizeof message).append(text));
+}
+
+void Agreement::answer(const Key& key, Shard shard, const std::vector<std::string>& newWindows) {
+  for (const std::string& handle : newWindows) post({Kind::Window, key}, handle);
+  post({Kind::Answer, key, shard});
+}
+
+bool Agreement::poll() {
+  return mailbox_.read([&](int sender, std::string_view bytes) {
+    Message message;
+    std::memcpy(&message, bytes.data(), sizeof message);
+    receive(sender, message, bytes.substr(sizeof message));
+  });
+}
+
+void Agreement::receive(int sender, const Message& message, std::string_view text) {
+  const Key& key = message.key;
+  const int ranks = rendezvous_.size();
+  switch (message.kind) {
+    case Kind::Offer:
+      if (++offers_[key] == ranks) listener_.allOffered(key);
+      break;
+    case Kind::EndOfOffers:
+      if (++endsOfOffers_[key.scope] < ranks) break;
+      endsOfOffers_.erase(key.scope);
+      offers_.erase(offers_.begin(), offers_.lower_bound({key.scope + 1}));
+      listener_.offersEnded(key.scope);
+      break;
+    case Kind::Window:
+      windows_[{sender, key.onGpu}].emplace_back(text);
+      break;
+    case Kind::Answer:
+      answers_[key].shards[sender] = message.shard;
+      countAnswer(key, answers_[key]);
+      break;
+    case Kind::EndOfAnswers:
+      answeredBy_[sender] = key.scope;
+      break;
+    case Kind::Drop: {
+      Answers& answers = answers_[key];
+      if (!answers.shards.contains(sender)) {
+        ++answers.refusals;
+        countAnswer(key, answers);
+      }
+      if (++answers.drops < ranks) break;
+      answers_.erase(key);
+      listener_.allDropped(key);
+      break;
+    }
+    case Kind::LeaveEarly:
+      leftEarly_ = std::max(leftEarly_, key.scope);
+      [[fallthrough]];
+    case Kind::Leave:
+      leftBy_[sender] = key.scope;
+  }
+}
+
+void Agreement::countAnswer(const Key& key, const Answers& answers) {
+  if (std::ssize(answers.shards) + answers.refusals < rendezvous_.size()) return;
+  std::vector<Shard> shards;
+  for (const auto& [rank, shard] : answers.shards) {
+    if (answers.refusals == 0) shards.push_back(shard);
+  }
+  listener_.allAnswered(key, shards);
+}
+
+void Agreement::await(int64_t scope, const std::function<bool()>& step) {
+  const Patience& patience = rendezvous_.patience();
+  const auto start = Clock::now();
+  std::chrono::microseconds pause{0};
+  std::optional<std::string> gone;
+  for (;;) {
+    if (step()) pause = {};
+    std::vector<int> missing = ranksBefore(leftEarly_ >= scope ? scope - 1 : scope, answeredBy_);
+    // Our own messages count once we have read them, since only then can peers.
+    if (missing.empty() && leftBy_[rendezvous_.rank()] >= scope) return;
+    // A step after it was seen, as a rank may have said all that it had to just before it went.
+    if (gone) throw GroupFailure(*gone);
+    for (const int rank : missing) {
+      if (!gone) gone = board_.whyGone(rank);
+    }
+
+    if (patience.aborted) throw GroupFailure(concat("rank ", rendezvous_.rank(), " aborted it"));
+    if (const auto timeout = patience.timeout.load(); Clock::now() - start > timeout) {
+      // Nobody answers before all have come.
+      if (auto absent = ranksBefore(scope, leftBy_); !absent.empty()) missing = std::move(absent);
+      throw GroupFailure(concat("rank ", rendezvous_.rank(), " timed out after ", timeout.count(),
+                                " ms waiting for ", nameRanks(missing), " to scatter activations"));
+    }
+    std::this_thread::sleep_for(pause);
+    pause = std::min(2 * pause + std::chrono::microseconds(10), kLongestPause);
+  }
+}
+
+}  // namespace fsdp::activations

@@ -1,0 +1,52 @@
+// Pinned host memory. A lease may be in several pieces, so no free byte is ever too scattered to
+// use. The pool and its leases own the memory together, and any thread may use them.
+#pragma once
+
+#include <map>
+
+#include "backend/activations/streams.hpp"
+#include "backend/activations/usage.hpp"
+
+namespace fsdp::activations {
+
+class HostPool : public std::enable_shared_from_this<HostPool> {
+  // By slab and offset: the number of bytes.
+  using Extents = std::map<std::pair<size_t, int64_t>, int64_t>;
+
+ public:
+  // Its memory is free as soon as it is destroyed. The next user orders its own copies.
+  class Lease {
+   public:
+    Lease(std::shared_ptr<HostPool> pool, Extents extents, int64_t bytes);
+    Lease(Lease&&) = default;
+    Lease& operator=(Lease&&) = delete;
+    ~Lease();
+
+    // These enqueue on the current stream.
+    void write(const at::Tensor& bytes) const;
+    void read(const at::Tensor& bytes) const;
+
+   private:
+    std::shared_ptr<HostPool> pool_;
+    Extents extents_;
+    Tensors pieces_;
+    Charge charge_;
+  };
+
+  HostPool(bool pinned, std::shared_ptr<Usage> usage) : pinned_(pinned), usage_(std::move(usage)) {}
+
+  // Raises if the host has no more memory to pin.
+  Lease lease(int64_t bytes);
+
+ private:
+  void takeBack(const Extents& extents);
+
+  const bool pinned_;
+  const std::shared_ptr<Usage> usage_;
+  std::mutex mutex_;
+  Tensors slabs_;
+  Extents free_;
+  int64_t freeBytes_ = 0;
+};
+
+}  // namespace fsdp::activations

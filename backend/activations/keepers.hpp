@@ -1,0 +1,37 @@
+// A group's keepers, each made at its mode's first use. The group owns this; any thread may call
+// it.
+#pragma once
+
+#include "backend/group.hpp"
+
+namespace fsdp::activations {
+
+class Keeper;
+
+// The last is `Host` for CPU tensors, with which the tests run that mode without a GPU.
+enum class Mode : uint8_t { Replicated, Host, HostForCpu };
+
+class Keepers {
+ public:
+  explicit Keepers(Group& group) : group_(group) {}
+
+  // Start and end a scope. For `Replicated` they are collective.
+  std::shared_ptr<Keeper> begin(Mode mode, std::chrono::milliseconds timeout);
+  // After an exception in the scope, which is not `completed`, it neither waits nor raises.
+  void end(Keeper& keeper, bool completed);
+
+  // The keepers that exist, once they have freed what they can.
+  std::map<Mode, std::shared_ptr<Keeper>> tidy();
+  void abort() { patience_->aborted = true; }
+  // Saved tensors can still be loaded.
+  void shutdown();
+
+ private:
+  Group& group_;
+  const std::shared_ptr<Patience> patience_ = std::make_shared<Patience>();
+  std::mutex mutex_;
+  std::map<Mode, std::shared_ptr<Keeper>> keepers_;
+  bool destroyed_ = false;
+};
+
+}  // namespace fsdp::activations

@@ -1,0 +1,37 @@
+#include "backend/activations/shard_memory.hpp"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "backend/allocator.hpp"
+#include "symm_mem/error.hpp"
+
+namespace fsdp::activations {
+
+ShardMemory::ShardMemory(at::Device device)
+    : device_(device), provider_(poolOn(device).provider()) {}
+
+// Unmapping does not wait for copies that are under way.
+ShardMemory::~ShardMemory() {
+  if (device_.is_cpu()) return;
+  ignoringDeadDriver(
+      [&] { c10::impl::VirtualGuardImpl(device_.type()).synchronizeDevice(device_.index()); });
+}
+
+std::vector<std::string> ShardMemory::takeNewWindows() {
+  std::vector<std::string> handles = pool_.handlesFrom(windowsTaken_);
+  windowsTaken_ += handles.size();
+  return handles;
+}
+
+std::byte* ShardMemory::resolve(int peer, const std::vector<std::string>& handles,
+                                Location location, int64_t bytes) {
+  const size_t window = location.window;
+  std::unique_ptr<Mapping>& mapping = mappings_[{peer, window}];
+  if (!mapping) mapping = provider_.map(handles.at(window));
+  if (location.offset + static_cast<size_t>(bytes) > mapping->bytes()) {
+    throw Unavailable(concat("rank ", peer, " has a shard outside its pool"));
+  }
+  return mapping->data() + location.offset;
+}
+
+}  // namespace fsdp::activations

@@ -1,0 +1,48 @@
+// One group's shards on one device: this rank's pool, and its mappings of the peers' pools.
+// Memory lives until its last mapping is gone, so a rank can gather after its peers have left.
+// It is used under its keeper's lock.
+#pragma once
+
+#include "backend/activations/streams.hpp"
+#include "symm_mem/pool.hpp"
+
+namespace fsdp::activations {
+
+class ShardMemory {
+ public:
+  // Throws Unavailable.
+  explicit ShardMemory(at::Device device);
+  ShardMemory(const ShardMemory&) = delete;
+  ShardMemory& operator=(const ShardMemory&) = delete;
+  ~ShardMemory();
+
+  at::Device device() const { return device_; }
+  // It reuses a freed block at once: free one only when no device reads or writes it.
+  Pool& pool() { return pool_; }
+  // The handles of the pool's windows that no earlier call has returned.
+  std::vector<std::string> takeNewWindows();
+  // Maps a peer's window at its first use. Throws Unavailable.
+  std::byte* resolve(int peer, const std::vector<std::string>& handles, Location location,
+                     int64_t bytes);
+
+ private:
+  class Unfenced final : public Provider {
+   public:
+    explicit Unfenced(Provider& provider) : provider_(provider) {}
+    Window allocate(size_t bytes) override { return provider_.allocate(bytes); }
+    std::unique_ptr<Mapping> map(const std::string& handle) override {
+      return provider_.map(handle);
+    }
+
+   private:
+    Provider& provider_;
+  };
+
+  const at::Device device_;
+  Unfenced provider_;
+  Pool pool_{provider_};
+  size_t windowsTaken_ = 0;
+  std::map<std::pair<int, size_t>, std::unique_ptr<Mapping>> mappings_;
+};
+
+}  // namespace fsdp::activations

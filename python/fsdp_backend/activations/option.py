@@ -1,0 +1,89 @@
+"""The option `activations`: the outermost FSDP module runs its forward in `shard_activations`."""
+
+import functools
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fsdp_backend._process_group import ProcessGroupFSDP, find_backend
+from fsdp_backend.activations.api import shard_activations
+from fsdp_backend.fsdp2.seams import Function, Seam
+
+_FULLY_SHARD = Seam("_fully_shard._init_param_group", "state params modules mesh_info")
+
+
+def follow_option(backend: ProcessGroupFSDP) -> None:
+    """Prepares FSDP for a new group. Without the option, nothing in torch is changed."""
+    if backend._options._activations.name == "off":
+        return
+    _wrap_fsdp1()
+    if fault := _FULLY_SHARD.fault():
+        backend._fall_back("scatter_activations", fault)
+    else:
+        _FULLY_SHARD.wrap(_fully_shard)
+
+
+def _fully_shard(
+    original: Function,
+    state: Any,
+    params: Any,
+    modules: Any,
+    mesh_info: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    result = original(state, params, modules, mesh_info, *args, **kwargs)
+    for module in modules:
+        _add_hooks(module, getattr(mesh_info, "shard_process_group", None))
+    return result
+
+
+@functools.cache
+def _wrap_fsdp1() -> None:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    original = FullyShardedDataParallel.__init__
+
+    @functools.wraps(original)
+    def initialize(module: FullyShardedDataParallel, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        _add_hooks(module, module.process_group)
+
+    FullyShardedDataParallel.__init__ = initialize  # type: ignore[method-assign, assignment]
+
+
+def _add_hooks(module: nn.Module, group: dist.ProcessGroup | None) -> None:
+    backend = None if group is None else find_backend(group, ProcessGroupFSDP)
+    if backend is None or (mode := backend._options._activations.name) == "off":
+        return
+    scopes: list[AbstractContextManager[None] | None] = []
+
+    @torch._disable_dynamo
+    def enter(module: nn.Module, inputs: Any) -> None:
+        scopes.append(None)
+        if _saves_for_later():
+            scope = shard_activations(mode=mode, group=group)
+            scope.__enter__()
+            scopes[-1] = scope
+
+    @torch._disable_dynamo
+    def leave(module: nn.Module, inputs: Any, output: Any) -> None:
+        if scopes and (scope := scopes.pop()) is not None:
+            scope.__exit__(*sys.exc_info())
+
+    module.register_forward_pre_hook(enter, prepend=True)
+    module.register_forward_hook(leave, always_call=True)
+
+
+def _saves_for_later() -> bool:
+    """Not in a recomputation, nor under other hooks: ours, a checkpoint's or the user's."""
+    return (
+        torch.is_grad_enabled()
+        and torch._C._current_graph_task_id() == -1
+        and torch._C._autograd._saved_tensors_hooks_is_enabled()
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    )
