@@ -63,11 +63,11 @@ void HostKeeper::onLapEnd() {
 
 void HostKeeper::onSave() {
   releaseUpTo(progress_);
-  sendWaiting();
+  sendWaiting(Visit::Due);
 }
 
 void HostKeeper::onEnd(bool /*patient*/) {
-  sendWaiting();
+  sendWaiting(Visit::All);
   sendBundle(Guard::Source);
   pace_.markLap(progress_);
   onTidy();
@@ -94,8 +94,8 @@ void HostKeeper::releaseUpTo(int64_t progress) {
   }
 }
 
-void HostKeeper::sendWaiting() {
-  visitWaiting([&](const StashPtr& stash) {
+void HostKeeper::sendWaiting(Visit visit) {
+  visitWaiting(visit, [&](const StashPtr& stash) {
     // One copy may queue behind another, so that the link does not idle between saves.
     if (!budget_ && linkFreeAt_ > progress_ + reach() / 2) return Verdict::Stop;
     if (!stash->isSoleOwner()) return Verdict::Skip;

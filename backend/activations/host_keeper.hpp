@@ -35,7 +35,7 @@ class HostKeeper final : public Keeper {
   void onLapEnd() override;
   void onTidy() override;
 
-  void sendWaiting();
+  void sendWaiting(Visit visit);
   // Sends a large stash now, and a small one with others, if the budget allows.
   void add(const StashPtr& stash, Guard guard);
   void sendBundle(Guard guard);

@@ -79,7 +79,9 @@ std::unique_ptr<Saved> Keeper::save(const Candidate& candidate, Budget budget) {
   const Turn turn(*this);
   budget_ = budget;
   const auto [stash, isNew] = stashFor(candidate.tensor, Stash::Meaning::Alias, open_);
-  if (isNew) waiting_.emplace_back(candidate.tensor.storage().unsafeGetStorageImpl(), stash);
+  ++saves_;
+  const c10::StorageImpl* storage = candidate.tensor.storage().unsafeGetStorageImpl();
+  if (isNew) waiting_.emplace(saves_ + 1, Waiting{storage, stash, saves_});
   onSave();
   return std::make_unique<Saved>(candidate, shared_from_this(), stash);
 }
@@ -126,20 +128,23 @@ Keeper::Fallbacks Keeper::takeFallbacks() {
   return std::exchange(fallbacks_, {});
 }
 
-void Keeper::visitWaiting(c10::function_ref<Verdict(const StashPtr&)> judge) {
-  for (auto entry = waiting_.begin(); entry != waiting_.end();) {
-    const StashPtr stash = entry->second.lock();
+void Keeper::visitWaiting(Visit visit, c10::function_ref<Verdict(const StashPtr&)> judge) {
+  std::multimap<int64_t, Waiting> skipped;
+  while (!waiting_.empty() && (visit == Visit::All || waiting_.begin()->first <= saves_)) {
+    const Waiting entry = waiting_.begin()->second;
+    const StashPtr stash = entry.stash.lock();
     const Verdict verdict = stash && stash->isIntact() ? judge(stash) : Verdict::Taken;
-    if (verdict == Verdict::Stop) return;
+    if (verdict == Verdict::Stop) break;
+    waiting_.erase(waiting_.begin());
     if (verdict == Verdict::Skip) {
-      ++entry;
+      skipped.emplace(saves_ + 1 + (saves_ - entry.since) / 4, entry);
       continue;
     }
     if (stash) stash->seal();
-    const auto known = open_.find(entry->first);
+    const auto known = open_.find(entry.storage);
     if (known != open_.end() && known->second.lock() == stash) open_.erase(known);
-    entry = waiting_.erase(entry);
   }
+  waiting_.merge(skipped);
 }
 
 void Keeper::adopt(const std::shared_ptr<Parcel>& parcel, std::span<const StashPtr> stashes) {
@@ -177,7 +182,12 @@ void Keeper::prefetch(int64_t position) {
   const int64_t room = (wholeAtLapEnd_ - usage_->whole) / 2;
   for (auto entry = parcels_.lower_bound(prefetchedDownTo_); entry != parcels_.begin();) {
     --entry;
-    if (const auto parcel = entry->second.lock(); parcel && parcel->isWanted()) {
+    const auto parcel = entry->second.lock();
+    if (!parcel) {
+      entry = parcels_.erase(entry);
+      continue;
+    }
+    if (parcel->isWanted()) {
       const int64_t window = position - entry->first <= reach() ? std::max(room, reach()) : room;
       if (usage_->prefetched + parcel->size() > window) return;
       try {

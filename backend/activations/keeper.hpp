@@ -5,7 +5,6 @@
 // the bytes that have been saved so far.
 #pragma once
 
-#include <list>
 #include <map>
 
 #include "backend/activations/parcel.hpp"
@@ -43,6 +42,9 @@ class Keeper : public std::enable_shared_from_this<Keeper> {
   // What to do with a stash that is waiting to move.
   enum class Verdict : uint8_t { Taken, Skip, Stop };
 
+  // One that is skipped is due again after a quarter of its age, which bounds the cost of a save.
+  enum class Visit : uint8_t { Due, All };
+
   Keeper() = default;
 
   // These run under the lock. A lap is the saves from one backward pass to the next.
@@ -56,8 +58,8 @@ class Keeper : public std::enable_shared_from_this<Keeper> {
   virtual void onLoad() {}
   virtual void onTidy() = 0;
 
-  // Shows `judge` the stashes of save() that have not been taken, oldest first.
-  void visitWaiting(c10::function_ref<Verdict(const StashPtr&)> judge);
+  // Shows `judge` the stashes of save() that have not been taken, the longest waiting first.
+  void visitWaiting(Visit visit, c10::function_ref<Verdict(const StashPtr&)> judge);
   // Makes the parcel theirs, and a subject of prefetching.
   void adopt(const std::shared_ptr<Parcel>& parcel, std::span<const StashPtr> stashes);
   bool budgetAllows(int64_t bytes) const { return !budget_ || usage_->stored + bytes <= *budget_; }
@@ -76,6 +78,12 @@ class Keeper : public std::enable_shared_from_this<Keeper> {
   class Turn;
   using OpenStashes = std::unordered_map<const c10::StorageImpl*, std::weak_ptr<Stash>>;
 
+  struct Waiting {
+    const c10::StorageImpl* storage;
+    std::weak_ptr<Stash> stash;
+    int64_t since;
+  };
+
   bool isInCapture() const;
   bool canMove(const Candidate& candidate);
   // The second is whether the stash is new.
@@ -85,7 +93,8 @@ class Keeper : public std::enable_shared_from_this<Keeper> {
 
   std::optional<at::Device> gpu_;
   OpenStashes open_;
-  std::list<std::pair<const c10::StorageImpl*, std::weak_ptr<Stash>>> waiting_;
+  int64_t saves_ = 0;
+  std::multimap<int64_t, Waiting> waiting_;  // by the save at which they are due
   // By the position at which backward first needs them.
   std::map<int64_t, std::weak_ptr<Parcel>> parcels_;
   bool inLap_ = false;

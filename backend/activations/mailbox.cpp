@@ -1,5 +1,7 @@
 #include "backend/activations/mailbox.hpp"
 
+#include <unistd.h>
+
 #include <array>
 #include <cstring>
 
@@ -22,6 +24,7 @@ struct Mailbox::Ring {
 Mailbox::Mailbox(Provider& hostMemory, Rendezvous& rendezvous)
     : rank_(rendezvous.rank()),
       size_(rendezvous.size()),
+      pid_(getpid()),
       window_(hostMemory, rendezvous, sizeof(Ring) + size_ * sizeof(uint64_t)),
       received_(size_) {}
 
@@ -30,6 +33,8 @@ Mailbox::Ring& Mailbox::ringOf(int rank) const {
 }
 
 void Mailbox::post(std::string_view message) {
+  // A forked child may collect the tensors that it inherited, but does not speak for the rank.
+  if (getpid() != pid_) return;
   const auto length = static_cast<Length>(message.size());
   const std::lock_guard lock(mutex_);
   backlog_.append(reinterpret_cast<const char*>(&length), sizeof length).append(message);

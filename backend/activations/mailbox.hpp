@@ -28,6 +28,7 @@ class Mailbox {
 
   const int rank_;
   const int size_;
+  const int pid_;
   SymmetricWindow window_;
   std::mutex mutex_;  // for the backlog
   std::string backlog_;

@@ -1,6 +1,7 @@
 #include "backend/activations/replica_keeper.hpp"
 
 #include "backend/activations/pending_digest.hpp"
+#include "coalescing/step.hpp"
 #include "symm_mem/error.hpp"
 
 namespace fsdp::activations {
@@ -9,6 +10,7 @@ ReplicaKeeper::ReplicaKeeper(const Group& group, std::shared_ptr<Patience> patie
     : settings_(group.settings),
       rendezvous_(group.keysFor("activations"), group.rank, group.size, std::move(patience)) {
   if (settings_.path == PathChoice::Stock) whyUnavailable_ = "the option path is stock";
+  if (group.size > kMaxRanks) whyUnavailable_ = concat("the group has over ", kMaxRanks, " ranks");
 }
 
 void ReplicaKeeper::onBegin() {
@@ -25,7 +27,7 @@ void ReplicaKeeper::onBegin() {
 
 // Small ones are left for the end, since one that has gone by then would spoil its bundle.
 void ReplicaKeeper::onSave() {
-  visitWaiting([&](const StashPtr& stash) {
+  visitWaiting(Visit::Due, [&](const StashPtr& stash) {
     if (stash->size() < kSmallBytes || !stash->isSoleOwner()) return Verdict::Skip;
     offer(stash);
     return Verdict::Taken;
@@ -38,13 +40,16 @@ void ReplicaKeeper::onScatter(const std::vector<StashPtr>& stashes) {
 }
 
 void ReplicaKeeper::onEnd(bool patient) {
-  visitWaiting([&](const StashPtr& stash) {
+  visitWaiting(Visit::All, [&](const StashPtr& stash) {
     if (patient) offer(stash);
     return Verdict::Taken;
   });
   if (!agreement_) return;
   const int64_t scope = scope_++;
-  toOffer_.add({}, soon(scope), [this, scope] { agreement_->endOffers(scope); });
+  toOffer_.add({}, soon(scope), [this, scope] {
+    occurrences_.clear();
+    agreement_->endOffers(scope);
+  });
   // Waiting for this scope's fingerprints would leave the GPU with nothing queued.
   const bool later = !patient || (std::exchange(scopeUsesGpu_, false) && !settings_.strict);
   agreement_->leave(scope, later);
@@ -62,12 +67,14 @@ void ReplicaKeeper::offer(const StashPtr& stash) {
     toOffer_.add(digests.ready(), soon(scope_),
                  [this, digests, key, weak = std::weak_ptr(stash)]() mutable {
                    key.digest = digests.values()[0];
-                   while (offers_.contains(key)) ++key.occurrence;
+                   key.occurrence = occurrences_[key]++;
                    offers_[key].stashes = {weak};
                    agreement_->offer(key);
                  });
   } catch (const Unavailable& error) {
     ++fallbacks_[error.what()];
+  } catch (const c10::OutOfMemoryError&) {
+    ++fallbacks_[kNoMemory];
   }
 }
 

@@ -1,7 +1,7 @@
 // The mode `replicated`: of a stash that all ranks hold, each keeps a slice in symmetric memory.
 //
 // A gather only reads the peers' slices, which stay until every rank has dropped the tensor. So it
-// is no collective, and ranks may gather in any order, or not at all. This file's two sources are
+// is no collective, and ranks may gather in any order, or not at all. Its two sources are
 // replica_keeper.cpp, for scopes and offers, and replica_shards.cpp, for what follows a match.
 #pragma once
 
@@ -56,6 +56,8 @@ class ReplicaKeeper final : public Keeper, private Agreement::Listener {
   ShardMemory& memoryOn(at::Device device);
 
   static constexpr Agenda::Time kNothingIsDue{0, 0};
+  // Peers wait for our part of the protocol, so it has to go on.
+  static constexpr const char* kNoMemory = "there is no memory for a fingerprint";
 
   const Settings settings_;
   Rendezvous rendezvous_;
@@ -65,6 +67,7 @@ class ReplicaKeeper final : public Keeper, private Agreement::Listener {
 
   int64_t scope_ = 1;
   bool scopeUsesGpu_ = false;
+  std::map<Key, int32_t> occurrences_;  // in the scope so far
   std::map<Key, Offer> offers_;
   // Offers wait for the compute stream, and answers must not queue behind them.
   Agenda toOffer_;

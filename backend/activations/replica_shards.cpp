@@ -51,11 +51,13 @@ void ReplicaKeeper::answer(const Key& key, Offer& offer) {
     return drop(key, offer);
   }
   try {
-    cutShard(key, offer, stashes);
+    return cutShard(key, offer, stashes);
   } catch (const Unavailable& error) {
     ++fallbacks_[error.what()];
-    drop(key, offer);
+  } catch (const c10::OutOfMemoryError&) {
+    ++fallbacks_[kNoMemory];
   }
+  drop(key, offer);
 }
 
 // The shard has a fingerprint of its own, so peers never depend on a source that has changed since

@@ -1,5 +1,6 @@
 """The mode `replicated`, with ranks that agree on less than they might."""
 
+import os
 import random
 from datetime import timedelta
 
@@ -160,6 +161,57 @@ def test_a_tensor_that_changes_unseen_on_one_rank_cannot_reach_another(rank):
     assert_mentions(str(activity.fallbacks), "changed on some rank")
     if rank.index == 0:
         assert_same(fb.gather_activations(handle), keeper.data((LARGE,)))
+
+
+@pytest.mark.host_only("a process that uses CUDA cannot fork")
+@on_ranks(2)
+def test_a_forked_child_does_not_drop_for_its_parent(rank):
+    keeper = keeper_of(rank)
+    handle = keeper.scatter(keeper.data((LARGE,)))
+    if (child := os.fork()) == 0:
+        del handle
+        os._exit(0)
+    os.waitpid(child, 0)
+    rank.process.meet("forked")
+    other = keeper.scatter(keeper.data((LARGE,), seed=1))
+    assert_same(fb.gather_activations(handle), keeper.data((LARGE,)))
+    del other
+
+
+@on_ranks(2)
+@each("dropped", [False, True])
+def test_equal_tensors_are_scattered_while_forward_goes_on(rank, dropped):
+    keeper, losses = keeper_of(rank), []
+    x = keeper.data((LARGE,)).requires_grad_()
+    with rank.record() as activity:
+        with keeper.scope():
+            for _ in range(20):
+                losses.append((x * 2).sin().sum())
+                dist.barrier()  # as tensor parallelism keeps ranks in step
+                if dropped:
+                    del losses[:-6]
+            assert keeper.held()["whole_bytes"] <= 5 * x.nbytes
+        keeper.settle()
+    assert keeper.held()["scattered_bytes"] == len(losses) * x.nbytes and not activity.fallbacks
+    for loss in losses:
+        assert_same(torch.autograd.grad(loss, x)[0], (x * 2).cos() * 2)
+
+
+@pytest.mark.cuda_only
+@on_ranks(2)
+def test_the_host_waits_only_for_the_block_before(rank):
+    keeper = keeper_of(rank)
+    x = keeper.data((LARGE,))
+    for _ in range(2):  # the first time loads kernels and grows pools
+        first = keeper.scatter_without_settling(x + 1)
+        torch.cuda._sleep(1_000_000_000)
+        (asleep := torch.cuda.Event()).record()
+        second = keeper.scatter_without_settling(x + 2)
+        waited, held = asleep.query(), keeper.held()
+        assert_all_same([fb.gather_activations(each) for each in (first, second)], [x + 1, x + 2])
+        del first, second
+    assert not waited
+    assert held["scattered_bytes"] == held["whole_bytes"] == x.nbytes
 
 
 @on_ranks(2)

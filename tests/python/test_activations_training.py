@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -16,7 +17,11 @@ import fsdp_backend as fb
 from harness import each, on_ranks
 from harness.activations import LARGE, MODES, Cast, Keeper, gradients_of, new_model, own_batch
 from harness.data import assert_all_same
-from harness.training import mesh_of
+
+
+def mesh_of(rank, group, name):
+    # DTensor caches by mesh, and takes meshes that differ only in their groups for equal.
+    return DeviceMesh.from_group(group, rank.device.type, mesh_dim_names=(name,))
 
 
 def compare(keeper, train):
