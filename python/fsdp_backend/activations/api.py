@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -116,7 +117,7 @@ def _read_budget(budget: int | str | None) -> int | None:
 
 
 def _read_tensors(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
-    listed = tensors if isinstance(tensors, list | tuple) else [tensors]
+    listed: Any = tensors if isinstance(tensors, list | tuple) else [tensors]
     for index, tensor in enumerate(listed):
         if not isinstance(tensor, Tensor):
             what = f"tensors[{index}] must be" if listed is tensors else "tensors must be a list or"

@@ -84,6 +84,6 @@ def _saves_for_later() -> bool:
     return (
         torch.is_grad_enabled()
         and torch._C._current_graph_task_id() == -1
-        and torch._C._autograd._saved_tensors_hooks_is_enabled()
+        and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
         and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     )
