@@ -16,7 +16,7 @@ ReplicaKeeper::ReplicaKeeper(const Group& group, std::shared_ptr<Patience> patie
 void ReplicaKeeper::onBegin() {
   if (agreement_ || !whyUnavailable_.empty() || rendezvous_.size() == 1) return;
   try {
-    agreement_.emplace(rendezvous_, static_cast<Listener&>(*this));
+    agreement_ = std::make_unique<Agreement>(rendezvous_, static_cast<Listener&>(*this));
   } catch (const Unavailable& error) {
     whyUnavailable_ = concat("the ranks cannot share memory: ", error.what());
   } catch (const GroupFailure& error) {

@@ -61,7 +61,7 @@ class ReplicaKeeper final : public Keeper, private Agreement::Listener {
 
   const Settings settings_;
   Rendezvous rendezvous_;
-  std::optional<Agreement> agreement_;
+  std::unique_ptr<Agreement> agreement_;
   std::string whyUnavailable_;
   std::map<bool, ShardMemory> memory_;  // by whether it is on the GPU
 
