@@ -172,11 +172,14 @@ def _check_known(name: str) -> None:
 
 def _check_combination(options: Options) -> None:
     """Refuses only what cannot work. An option that another makes idle is harmless."""
-    if options.path == "direct" and options.pool_limit == 0:
-        raise ValueError(
-            "fsdp: the option path=direct needs symmetric memory, but pool_limit=0 allows none; "
-            "change one of them, or its FSDP_BACKEND_ variable"
-        )
+    if options.activations != "replicated":
+        return
+    for name, value in [("path", "stock"), ("pool_limit", 0)]:
+        if getattr(options, name) == value:
+            raise ValueError(
+                f"fsdp: the option activations=replicated needs symmetric memory, but {name}="
+                f"{value} allows none; change one of them, or its FSDP_BACKEND_ variable"
+            )
 
 
 def copy_of(options: native.Options) -> Options:

@@ -100,24 +100,30 @@ def test_an_unknown_name_suggests_the_nearest(rank):
 
 @on_ranks(1)
 def test_a_combination_that_cannot_work_is_refused_by_name(rank):
-    names = r"path=direct .* pool_limit=0"
-    with pytest.raises(ValueError, match=names):
-        fb.Options(path="direct", pool_limit=0)
-    options = fb.Options(path="direct")
+    with pytest.raises(ValueError, match=r"activations=replicated .* path=stock"):
+        fb.Options(activations="replicated", path="stock")
+    names = r"activations=replicated .* pool_limit=0"
+    options = fb.Options(activations="replicated")
     with pytest.raises(ValueError, match=names):
         options.pool_limit = 0
     assert options.pool_limit == 4 * GIB
-    with variables(path="direct", pool_limit=0):
+    with variables(activations="replicated", pool_limit=0):
         with pytest.raises(ValueError, match=names):
             fb.Options()
-        assert fb.Options(pool_limit="1g").path == "direct"
+        assert fb.Options(pool_limit="1g").activations == "replicated"
+
+
+@on_ranks(2, paths=["direct"])
+def test_a_group_with_no_pool_of_its_own_is_direct_on_anothers_tensors(rank):
+    member = dataclasses.replace(rank.in_new_group(path="direct", pool_limit=0), path="direct")
+    ReduceScatter(member, Entry((1000,)), makers=(rank, rank)).check()
 
 
 @on_ranks(2, backend=None)
 def test_options_are_refused_before_any_communication(rank):
     if rank.index == 1:
         return  # so rank 0 would wait for ever in anything collective
-    for wrong in ({"path": "direct", "pool_limit": 0}, {"verfy": 1}, {"attach": "maybe"}):
+    for wrong in ({"activations": "replicated", "path": "stock"}, {"verfy": 1}, {"attach": "2"}):
         with variables(**wrong), pytest.raises(ValueError, match="option"):
             rank.process.init()
     with pytest.raises(ValueError, match=r"pg_options must be .* not dict"):
