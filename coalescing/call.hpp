@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "coalescing/element.hpp"
+#include "coalescing/splits.hpp"
 
 namespace fsdp {
 
@@ -13,7 +14,9 @@ enum class Collective : uint8_t {
   ReduceScatter,
   AllGather,
   AllReduce,
-  // Moves nothing. It only checks that all ranks are at a call of the same name.
+  AllToAll,  // has splits instead of segments
+  // Moves nothing. It only checks that all ranks are at a call of the same name, and on a device
+  // that their splits agree.
   Announce,
 };
 
@@ -91,6 +94,7 @@ struct Call {
   std::vector<Factor> scales;       // by segment
   Factor factor;                    // this rank's, for PremulSum
   bool accumulate = false;
+  Splits splits;
 };
 
 }  // namespace fsdp

@@ -79,6 +79,20 @@ Plan::Plan(const Topology& topology, const CallShape& shape)
   }
 }
 
+Plan::Plan(const Splits& splits)
+    : description(kAllToAllName),
+      fingerprint(std::hash<std::string>{}(description)),
+      directRoutes(directRoutesOf(Collective::AllToAll)),
+      batches(1) {
+  static_assert(2 * kMaxRanks <= kMaxBatchBuffers);
+  buffers.reserve(2 * splits.sends.size());
+  for (const Share& share : splits.sends) {
+    buffers.push_back({share.bytes(), share.elements > 0 ? directRoutes : Offers{0}});
+  }
+  for (const Share& share : splits.receives) buffers.push_back({share.bytes(), 0});
+  batches[0].bufferCount = buffers.size();
+}
+
 uint64_t Plan::bytesSent(Route route) const {
   uint64_t bytes = 0;
   for (const Batch& batch : batches) bytes += batch.on(route).bytesSent;

@@ -1,6 +1,5 @@
 // All that follows from a call's shape: its batches, and their schedules on every route.
-// A plan never changes once made. A PlanCache belongs to one channel and takes one thread at a
-// time.
+// A cached plan never changes. A PlanCache belongs to one channel and takes one thread at a time.
 #pragma once
 
 #include <array>
@@ -29,6 +28,8 @@ struct Plan {
   };
 
   Plan(const Topology& topology, const CallShape& shape);
+  // An all-to-all's. Its one batch has no schedule yet, as that depends on the peers' splits.
+  explicit Plan(const Splits& splits);
 
   uint64_t bytesSent(Route route) const;
   size_t stepCount() const;

@@ -107,6 +107,16 @@ void ScheduleBuilder::reduce(const Piece& piece, int owner, Place to, Place peer
   if (step.count > 0) schedule_.steps.push_back(step);
 }
 
+void ScheduleBuilder::copy(uint64_t count, Place to, Place from) {
+  Step step{};
+  step.kind = StepKind::Copy;
+  step.lane = lane_;
+  step.count = count;
+  step.to = to;
+  step.from = from;
+  if (count > 0) schedule_.steps.push_back(step);
+}
+
 void ScheduleBuilder::synchronize(StepKind kind, Flag flag, size_t value) {
   if (peers_.empty()) return;
   Step step{};

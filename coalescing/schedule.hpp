@@ -63,6 +63,8 @@ class ScheduleBuilder {
   // These add steps for the part of `piece` that `owner`'s slice has.
   void copy(const Piece& piece, int owner, Place to, Place from);
   void reduce(const Piece& piece, int owner, Place to, Place peers, uint64_t cellBytes);
+  // And these need no segment.
+  void copy(uint64_t count, Place to, Place from);
   void signal(Flag flag, size_t value);
   void wait(Flag flag, size_t value);
   void setLane(Lane lane) { lane_ = lane; }

@@ -30,7 +30,8 @@ if(FSDP_HAS_UCX)
 endif()
 
 fsdp_add_test(coalescing_tests
-  coalescing/element_test.cpp coalescing/plan_test.cpp coalescing/host/channel_test.cpp
+  coalescing/element_test.cpp coalescing/plan_test.cpp
+  coalescing/host/all_to_all_test.cpp coalescing/host/channel_test.cpp
   coalescing/host/failure_test.cpp coalescing/host/policy_test.cpp coalescing/host/reduce_test.cpp)
 
 fsdp_add_test(checker_tests

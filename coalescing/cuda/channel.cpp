@@ -105,7 +105,7 @@ void DeviceChannel::enqueueEagerly(Launch& launch, StreamHandle stream, Graphs::
 
   const size_t unfinished =
       watchdog_->begin({launch.plan, nextCall_, arguments.fingerprint, pairing, launch.byCopyEngine,
-                        /*replayed=*/false, std::move(finished)},
+                        /*replayed=*/false, std::move(finished), launch.call.splits},
                        stream);
   try {
     graphs_->enter(stream, 0);
@@ -149,7 +149,7 @@ void DeviceChannel::capture(const Launch& launch, StreamHandle stream, uint64_t 
       schedules.push_back(tables_->lastingSchedulesOf(plan, schedules.size(), home));
     }
   });
-  graphs_->watch(launch.plan, std::move(report), arguments);
+  graphs_->watch(launch.plan, launch.call.splits, std::move(report), arguments);
 
   graphs_->enter(stream, capture);
   for (size_t index = 0; index < schedules.size(); ++index) {
@@ -269,6 +269,10 @@ void DeviceChannel::launchWholeBatch(const Launch& launch, const Batch& batch,
   arguments.wholeBatch = true;
   arguments.patienceNanoseconds = std::chrono::nanoseconds(patience).count();
   arguments.abortWord = watchdog_->abortWord();
+  if (!launch.call.splits.empty()) {
+    arguments.unbalancedWord = watchdog_->unbalancedWord();
+    arguments.balance = balanceOf(launch.call.splits, topology_.rank);
+  }
   arguments.offers = launch.offer.now;
   if (launch.offer.now != 0) {
     std::copy_n(launch.offer.locations.data() + batch.firstBuffer, batch.bufferCount,

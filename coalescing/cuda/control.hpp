@@ -19,6 +19,7 @@ struct alignas(32) Inbox {
   double factor;
   uint32_t offers;
   uint32_t arrived;  // the call's number, written last
+  uint64_t balance;  // written only by a call that has splits
 };
 
 // A rank has one for eager calls, which the host numbers, and one for replays from graphs.
@@ -56,6 +57,10 @@ struct KernelArguments {
   uint64_t patienceNanoseconds;
   const uint32_t* abortWord;  // in host memory
   uint32_t* routeWord;        // in host memory: takes the route, for the report
+  // Set for a call that has splits: the kernel marks this word in host memory, and holds the
+  // stream, unless the ranks' balances cancel.
+  uint32_t* unbalancedWord;
+  uint64_t balance;
   // Set in a graph, where the kernel finds `call` and `launch` on the device. While it runs, this
   // word in host memory holds `replayName` above the call's number.
   uint64_t* replayWord;

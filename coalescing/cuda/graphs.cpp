@@ -41,14 +41,20 @@ void Graphs::prepare(Event* latest, const std::function<void(StreamHandle)>& upl
   any_ = true;
 }
 
-void Graphs::watch(const std::shared_ptr<const Plan>& plan, Report report,
+void Graphs::watch(const std::shared_ptr<const Plan>& plan, const Splits& splits, Report report,
                    KernelArguments& arguments) {
   const std::lock_guard lock(mutex_);
   const uint64_t fingerprint = plan->fingerprint;
-  const size_t shape =
-      std::ranges::find(shapes_, fingerprint, &Watched::fingerprint) - shapes_.begin();
+  const auto same = [&](const Watched& known) {
+    return known.fingerprint == fingerprint && known.splits == splits;
+  };
+  const size_t shape = std::ranges::find_if(shapes_, same) - shapes_.begin();
   if (shape == shapes_.size()) {
-    shapes_.push_back({.plan = plan, .firstCall = 0, .fingerprint = fingerprint, .finished = {}});
+    shapes_.push_back({.plan = plan,
+                       .firstCall = 0,
+                       .fingerprint = fingerprint,
+                       .finished = {},
+                       .splits = splits});
   }
   arguments.replayWord = reinterpret_cast<uint64_t*>(replayWord_.get());
   arguments.replayName = static_cast<uint32_t>(shape + 1);

@@ -27,7 +27,8 @@ class Graphs {
   // Runs `upload` on the home stream, after `latest` and before any replay.
   void prepare(Event* latest, const std::function<void(StreamHandle)>& upload);
   // Tells a captured call's kernels where to say that they run, and by which route.
-  void watch(const std::shared_ptr<const Plan>& plan, Report report, KernelArguments& arguments);
+  void watch(const std::shared_ptr<const Plan>& plan, const Splits& splits, Report report,
+             KernelArguments& arguments);
 
   std::optional<Watched> running();
   // Whether the replays launched so far have finished.

@@ -65,6 +65,7 @@ class Kernel {
     if (arguments_.wholeBatch) {
       if (block_.index() == 0) greet();
       if (!awaitGreetings()) return false;
+      if (arguments_.unbalancedWord != nullptr && !checkBalances()) return false;
     }
     readGreetings();
     const DeviceSchedule& schedule = chooseSchedule();
@@ -142,6 +143,7 @@ class Kernel {
       inbox.fingerprint = arguments_.fingerprint;
       inbox.factor = arguments_.factor.read();
       inbox.offers = arguments_.offers;
+      if (arguments_.unbalancedWord != nullptr) inbox.balance = arguments_.balance;
       // Release: publishes the header, the locations, and the inputs that earlier kernels wrote.
       block_.release(&inbox.arrived, call_);
     });
@@ -155,6 +157,19 @@ class Kernel {
         return block_.acquire(&inboxFrom(peer).arrived) == call_ &&
                inboxFrom(peer).fingerprint == arguments_.fingerprint;
       });
+    });
+  }
+
+  // All ranks find the same, so if any two disagree on their splits, no stream moves on.
+  FSDP_HOST_DEVICE bool checkBalances() const {
+    return block_.all([&](int thread) {
+      if (thread != 0) return true;
+      uint64_t total = arguments_.balance;
+      for (int peer = 0; peer < arguments_.size; ++peer) {
+        if (isPeer(peer)) total ^= inboxFrom(peer).balance;
+      }
+      if (total != 0) block_.tell(arguments_.unbalancedWord, uint32_t{1});
+      return poll([&] { return total == 0; });
     });
   }
 

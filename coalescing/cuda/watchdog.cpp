@@ -16,6 +16,7 @@ constexpr auto kGrace = 1s;
 constexpr auto kLongestRescue = 10s;
 
 std::string noteOf(const Watched& call) {
+  if (!call.splits.empty()) return describe(call.splits);
   if (call.pairing == 0) return call.plan->description + "\nbuffers that are not all registered";
   return concat(call.plan->description, "\nthe registered buffers ", std::hex, call.pairing);
 }
@@ -38,6 +39,7 @@ Watchdog::Watchdog(Device& device, Board& board, Graphs& graphs, const Topology&
       topology_(topology),
       hooks_(std::move(hooks)),
       abortWord_(device.makeHostWords(1)),
+      unbalancedWord_(device.makeHostWords(1)),
       rescueStream_(device.makeStream()),
       thread_([this] { watch(); }) {}
 
@@ -134,12 +136,14 @@ void Watchdog::watch() {
       std::unique_lock lock(mutex_);
       if (wake_.wait_for(lock, kInterval, [&] { return stopping_; })) return;
     }
+    // Acquire, and first: if it is set, then the call found below is the one that set it.
+    const bool unbalanced = __atomic_load_n(unbalancedWord_.get(), __ATOMIC_ACQUIRE) != 0;
     auto oldest = reap();
     // Calls run one at a time, so any that is pending waits behind this.
     if (auto replay = graphs_.running()) oldest = std::move(replay);
     if (!oldest) continue;
     if (!board_.failed()) {
-      const std::string reason = diagnose(*oldest);
+      const std::string reason = diagnose(*oldest, unbalanced);
       if (reason.empty()) continue;
       board_.fail(reason);
     }
@@ -153,7 +157,7 @@ void Watchdog::watch() {
   }
 }
 
-std::string Watchdog::diagnose(const Watched& call) {
+std::string Watchdog::diagnose(const Watched& call, bool unbalanced) {
   const auto now = Clock::now();
   if (!stall_ || stall_->call != call.firstCall || stall_->replayed != call.replayed) {
     stall_ = Stall{call.firstCall, call.replayed, now, std::nullopt};
@@ -162,10 +166,18 @@ std::string Watchdog::diagnose(const Watched& call) {
   std::vector<int> missing;
   std::string reason = findMismatch(call, missing);
   if (!reason.empty() && missing.empty()) return reason;
+  // No rank can move on from such a call, so their notes are stable.
+  if (unbalanced && missing.empty()) return explainSplits(notes());
   if (reason.empty()) reason = hooks_.whyStuck(missing, *call.plan, now - stall_->since);
   if (reason.empty()) return {};
   if (!stall_->suspectSince) stall_->suspectSince = now;
   return now - *stall_->suspectSince >= kGrace ? reason : std::string();
+}
+
+std::vector<std::string> Watchdog::notes() const {
+  std::vector<std::string> all(topology_.size);
+  for (int rank = 0; rank < topology_.size; ++rank) all[rank] = board_.noteOf(rank);
+  return all;
 }
 
 // A peer pinned at our call with another fingerprint can never move on, so its note is stable.

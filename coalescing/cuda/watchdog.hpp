@@ -39,6 +39,7 @@ class Watchdog {
   // Returns when the calls so far have finished, or have been given up.
   void drain();
   const uint32_t* abortWord() const { return abortWord_.get(); }
+  uint32_t* unbalancedWord() const { return unbalancedWord_.get(); }
 
  private:
   struct Pending {
@@ -57,7 +58,8 @@ class Watchdog {
   std::optional<Watched> reap();
   bool replaysAreOver();
   void failWith(const std::exception& deviceError);
-  std::string diagnose(const Watched& call);
+  std::string diagnose(const Watched& call, bool unbalanced);
+  std::vector<std::string> notes() const;
   std::string findMismatch(const Watched& call, std::vector<int>& missing) const;
   void releaseStreams();
 
@@ -67,6 +69,7 @@ class Watchdog {
   Topology topology_;
   Hooks hooks_;
   std::shared_ptr<uint32_t> abortWord_;
+  std::shared_ptr<uint32_t> unbalancedWord_;
   std::shared_ptr<void> rescueStream_;
   std::shared_ptr<Event> latest_;
   StreamHandle latestStream_ = nullptr;

@@ -15,6 +15,7 @@ struct Watched {
   bool byCopyEngine = false;
   bool replayed = false;  // then `firstCall` counts among the replays
   std::function<void()> finished;
+  Splits splits{};
 };
 
 }  // namespace fsdp

@@ -1,5 +1,6 @@
 #include "coalescing/host/channel.hpp"
 
+#include "coalescing/all_to_all.hpp"
 #include "coalescing/description.hpp"
 #include "coalescing/host/mover.hpp"
 #include "symm_mem/error.hpp"
@@ -32,6 +33,7 @@ HostChannel::Header& HostChannel::headerOf(int rank) const {
 
 Outcome HostChannel::run(const Call& call) {
   board_.throwIfFailed();
+  if (call.shape.collective == Collective::AllToAll) return exchange(call);
   const auto plan = plans_.planFor(call.shape);
   Offer offer(*plan, call, pools_, policy_);
   const Route route = agreeOnRoute(*plan, call, offer);
@@ -39,9 +41,32 @@ Outcome HostChannel::run(const Call& call) {
     if (batch.firstSegment > 0) greet(*plan, batch, call, offer);
     runBatch(*plan, batch, route, call);
   }
+  return conclude(*plan, route, offer);
+}
+
+// No policy refuses an all-to-all. Its tensors are activations, which few programs make symmetric.
+Outcome HostChannel::exchange(const Call& call) {
+  Plan plan(call.splits);
+  Offer offer(plan, call, pools_, policy_);
+  const Route route = agreeOnRoute(plan, call, offer);
+  uint64_t longest = 0;
+  for (int rank = 0; rank < topology_.size; ++rank) {
+    longest = std::max(longest, headerOf(rank).longestSend);
+  }
+  plan.batches[0].schedules[static_cast<size_t>(route)] =
+      scheduleAllToAll(topology_, call.splits, longest, route);
+  runBatch(plan, plan.batches[0], route, call);
+  Outcome outcome = conclude(plan, route, offer);
+  if (policy_ == RoutePolicy::Direct && offer.now == 0 && outcome.fallbackReason.empty()) {
+    outcome.fallbackReason = "the tensors are not symmetric";
+  }
+  return outcome;
+}
+
+Outcome HostChannel::conclude(const Plan& plan, Route route, const Offer& offer) const {
   // A peer that gave up on us may have reused the buffers that we were reading.
   if (route != Route::Staged) board_.throwIfFailed();
-  return {route, plan->bytesSent(route),
+  return {route, plan.bytesSent(route),
           route == Route::Staged ? offer.fallbackReason(pools_) : std::string()};
 }
 
@@ -63,7 +88,7 @@ Route HostChannel::agreeOnRoute(const Plan& plan, const Call& call, Offer& offer
     }
     if (now.route() != Route::Staged) return now.route();
     if (onceMapped.route() == Route::Staged) {
-      enforcePolicy(plan, onceMapped);
+      if (call.shape.collective != Collective::AllToAll) enforcePolicy(plan, onceMapped);
       offer.now = offer.onceMapped;  // mapping would not have helped, so it is not the reason
       return Route::Staged;
     }
@@ -84,6 +109,8 @@ void HostChannel::greet(const Plan& plan, const Batch& batch, const Call& call,
   for (HostSignal& flag : own.flags) flag.reset();
   own.fingerprint = plan.fingerprint;
   own.factor = call.factor.read();
+  own.balance = balanceOf(call.splits, topology_.rank);
+  own.longestSend = longestSend(call.splits, topology_.rank);
   own.now = offer.now;
   own.onceMapped = offer.onceMapped;
   own.unmappable = offer.unmappable;
@@ -95,22 +122,31 @@ void HostChannel::greet(const Plan& plan, const Batch& batch, const Call& call,
   // Equality is safe across the wrap: a peer cannot reuse the slot before we greet again.
   waitForPeers([](Header& header) -> HostSignal& { return header.arrived; },
                [&](uint32_t value) { return value == call_; }, plan);
+  uint64_t balance = 0;
   for (int rank = 0; rank < topology_.size; ++rank) {
     if (headerOf(rank).fingerprint != plan.fingerprint) rejectMismatch(plan);
+    balance ^= headerOf(rank).balance;
   }
+  if (balance != 0) throw CallRejected(explainSplits(swapNotes(plan, describe(call.splits))));
 }
 
 // If any two ranks differ, every rank differs from one, so all come here.
 void HostChannel::rejectMismatch(const Plan& plan) {
-  board_.pin({call_, static_cast<uint32_t>(plan.fingerprint)}, plan.description);
-  headerOf(topology_.rank).flags[static_cast<size_t>(Flag::Ready)].post(1);
-  waitFor(Flag::Ready, 1, plan);
   std::vector<RankDescription> descriptions;
-  descriptions.reserve(topology_.size);
-  for (int rank = 0; rank < topology_.size; ++rank) {
-    descriptions.push_back({rank, board_.noteOf(rank)});
+  for (std::string& note : swapNotes(plan, plan.description)) {
+    descriptions.push_back({static_cast<int>(descriptions.size()), std::move(note)});
   }
   throw CallRejected(explainMismatch(descriptions));
+}
+
+// Collective, in place of a batch's schedule. Returns every rank's note.
+std::vector<std::string> HostChannel::swapNotes(const Plan& plan, const std::string& note) {
+  board_.pin({call_, static_cast<uint32_t>(plan.fingerprint)}, note);
+  headerOf(topology_.rank).flags[static_cast<size_t>(Flag::Ready)].post(1);
+  waitFor(Flag::Ready, 1, plan);
+  std::vector<std::string> notes(topology_.size);
+  for (int rank = 0; rank < topology_.size; ++rank) notes[rank] = board_.noteOf(rank);
+  return notes;
 }
 
 void HostChannel::enforcePolicy(const Plan& plan, const RouteVote& vote) const {

@@ -25,6 +25,8 @@ class HostChannel : public Channel {
     std::array<HostSignal, 2> flags;
     uint64_t fingerprint;
     double factor;
+    uint64_t balance;  // these two are of an all-to-all's splits
+    uint64_t longestSend;
     Offers now;
     Offers onceMapped;
     bool unmappable;
@@ -32,9 +34,12 @@ class HostChannel : public Channel {
   };
 
   Header& headerOf(int rank) const;
+  Outcome exchange(const Call& call);
+  Outcome conclude(const Plan& plan, Route route, const Offer& offer) const;
   Route agreeOnRoute(const Plan& plan, const Call& call, Offer& offer);
   void greet(const Plan& plan, const Batch& batch, const Call& call, const Offer& offer);
   [[noreturn]] void rejectMismatch(const Plan& plan);
+  std::vector<std::string> swapNotes(const Plan& plan, const std::string& note);
   void enforcePolicy(const Plan& plan, const RouteVote& vote) const;
   void runBatch(const Plan& plan, const Batch& batch, Route route, const Call& call);
   void waitFor(Flag flag, uint32_t value, const Plan& plan);

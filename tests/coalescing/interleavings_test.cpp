@@ -54,6 +54,22 @@ RoutedCall announcement(int ranks) {
   return {Scenario(Collective::Announce, ranks), Route::Staged};
 }
 
+// Rank 1's share for rank 0 takes `rounds` rounds when staged. Others end sooner, or are empty.
+RoutedCall exchange(Route route, int ranks, int rounds) {
+  constexpr uint64_t kCellScalars = kCheckedCellBytes / 2;
+  Traffic traffic = randomTraffic(rounds, ranks, kCellScalars * rounds / 2);
+  traffic[1][0] = kCellScalars * rounds - 1;
+  traffic[0][1] = kCellScalars;
+  return {Scenario(Collective::AllToAll, ranks).send(traffic), route};
+}
+
+// What only the host's executor runs, apart from the ways below.
+Calls hostOnly(Executor executor, int ranks, int rounds) {
+  if (executor != Executor::Host) return {};
+  return {oneStepAllReduce(ranks), exchange(Route::Staged, ranks, rounds),
+          exchange(Route::Direct, ranks, 1)};
+}
+
 struct Way {
   Collective collective;
   Route route;
@@ -74,8 +90,8 @@ std::vector<Way> waysOf(Executor executor) {
 
 // Every route of every collective, in each of the forms above.
 Calls everyKind(Executor executor, int ranks, int rounds) {
-  Calls calls{announcement(ranks)};
-  if (executor == Executor::Host) calls.push_back(oneStepAllReduce(ranks));
+  Calls calls = hostOnly(executor, ranks, rounds);
+  calls.push_back(announcement(ranks));
   for (const auto [collective, route] : waysOf(executor)) {
     calls.push_back(plain(collective, route, ranks, rounds));
     calls.push_back(plain(collective, route, ranks, 1, true));
@@ -111,8 +127,8 @@ TEST_P(Interleavings, AllOfEveryKindOfCallOnTwoRanks) {
 
 // What one call leaves in the staging and the headers meets the next, and the one after that.
 TEST_P(Interleavings, AllOfEveryThreeCallsInARowOnTwoRanks) {
-  Calls kinds{announcement(2)};
-  if (GetParam() == Executor::Host) kinds.push_back(oneStepAllReduce(2));
+  Calls kinds = hostOnly(GetParam(), 2, 3);
+  kinds.push_back(announcement(2));
   for (const auto [collective, route] : waysOf(GetParam())) {
     kinds.push_back(plain(collective, route, 2, route == Route::Staged ? 3 : 1));
   }
@@ -135,13 +151,12 @@ TEST_P(Interleavings, AllOfEveryKindOfCallOnThreeRanks) {
 
 TEST_P(Interleavings, RandomOnesOnFourAndEightRanks) {
   for (const int ranks : {4, 8}) {
-    Calls calls;
+    Calls calls = hostOnly(GetParam(), ranks, 3);
     for (const auto [collective, route] : waysOf(GetParam())) {
       calls.push_back(plain(collective, route, ranks, route == Route::Staged ? 3 : 1));
       calls.push_back(assorted(collective, route, ranks));
       calls.push_back(longList(collective, route, ranks));
     }
-    if (GetParam() == Executor::Host) calls.push_back(oneStepAllReduce(ranks));
     expectSound(exploreRandomly(Program(calls, {GetParam()}), ranks, 160 / ranks), calls);
   }
 }
@@ -219,6 +234,17 @@ TEST(Omitting, TheFinalWaitOfADirectScheduleLetsTheUserOverwrite) {
     if (route == Route::Staged) continue;
     expectNeeded(Part::DoneWait, Fault::EarlyOverwrite, collective, route, 1);
   }
+}
+
+TEST(Omitting, AnyWaitOfAnAllToAllLetsItRace) {
+  const auto finds = [](Fault fault, Part omitted, Route route) {
+    const Program program(Calls(2, exchange(route, 3, 3)), {Executor::Host});
+    return exploreAll(program, omitted).has(fault);
+  };
+  EXPECT_TRUE(finds(Fault::StaleRead, Part::ReadyWait, Route::Staged));
+  EXPECT_TRUE(finds(Fault::EarlyOverwrite, Part::DoneWait, Route::Staged));
+  EXPECT_TRUE(finds(Fault::StaleRead, Part::GreetingWait, Route::Direct));
+  EXPECT_TRUE(finds(Fault::EarlyOverwrite, Part::DoneWait, Route::Direct));
 }
 
 TEST(Omitting, ASignalDeadlocks) {

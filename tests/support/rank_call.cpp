@@ -67,7 +67,30 @@ RankCall::RankCall(const Scenario& scenario, int rank, Pool& pool) : rank_(rank)
     call_.buffers.insert(call_.buffers.end(), fulls.begin(), fulls.end());
     call_.scales.push_back(factorOf(scenario.scales[tensor], scenario.factorsInMemory));
   }
+  call_.splits = scenario.splitsOf(rank);
+  if (scenario.shape.collective == Collective::AllToAll) addShares(scenario, pool);
   refill();
+}
+
+void RankCall::addShares(const Scenario& scenario, Pool& pool) {
+  const auto share = [&](int sender, int receiver) {
+    Random random((scenario.seed * 100 + sender) * 100 + receiver);
+    std::vector<uint64_t> scalars(scenario.traffic[sender][receiver]);
+    for (uint64_t& bits : scalars) bits = random.below(1 << 16);
+    return scalars;
+  };
+  const Memory memory = scenario.memory[rank_];
+  for (int peer = 0; peer < scenario.ranks; ++peer) {
+    call_.buffers.push_back(addBuffer(concat("the input for rank ", peer),
+                                      {Scalar::I16, share(rank_, peer), share(rank_, peer)},
+                                      memory.fulls ? &pool : nullptr, scenario.misaligned ? 3 : 0));
+  }
+  for (int peer = 0; peer < scenario.ranks; ++peer) {
+    const std::vector<uint64_t> blank(scenario.traffic[peer][rank_]);
+    call_.buffers.push_back(
+        addBuffer(concat("the output from rank ", peer), {Scalar::I16, blank, share(peer, rank_)},
+                  memory.shards ? &pool : nullptr, scenario.misaligned ? 5 : 0));
+  }
 }
 
 std::byte* RankCall::addBuffer(std::string name, Contents contents, Pool* pool,

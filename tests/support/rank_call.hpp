@@ -31,6 +31,7 @@ class RankCall {
   };
 
   std::byte* addBuffer(std::string name, Contents contents, Pool* pool, size_t skewScalars);
+  void addShares(const Scenario& scenario, Pool& pool);
   Factor factorOf(double number, bool inMemory);
   std::string firstDifference(std::vector<uint64_t> Contents::*state) const;
 

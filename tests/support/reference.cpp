@@ -260,6 +260,10 @@ Route expectedRoute(const Scenario& scenario) {
 uint64_t expectedBytesSent(const Scenario& scenario, int rank, Route route, size_t stagingBytes) {
   const uint64_t peers = scenario.ranks - 1;
   uint64_t bytes = 0;
+  for (int peer = 0; scenario.shape.collective == Collective::AllToAll && peer < scenario.ranks;
+       ++peer) {
+    if (peer != rank) bytes += 2 * scenario.traffic[rank][peer];
+  }
   for (size_t tensor = 0; tensor < scenario.shape.segments.size(); ++tensor) {
     const Segment& segment = scenario.shape.segments[tensor];
     const uint64_t own = shardCount(segment, rank);

@@ -9,7 +9,8 @@
 namespace fsdp::test {
 namespace {
 
-constexpr std::array kCollectiveNames{"reduce_scatter", "all_gather", "all_reduce", "announce"};
+constexpr std::array kCollectiveNames{"reduce_scatter", "all_gather", "all_reduce", "all_to_all",
+                                      "announce"};
 constexpr std::array kScalarNames{"float32", "bfloat16", "float16", "float64", "uint8",
                                   "int8",    "int16",    "int32",   "int64",   "bool"};
 
@@ -97,6 +98,21 @@ Scenario& Scenario::addList(Scalar fullType, Scalar shardType, std::vector<uint6
   return *this;
 }
 
+Scenario& Scenario::send(Traffic counts) {
+  traffic = std::move(counts);
+  shape.name = kAllToAllName;
+  return *this;
+}
+
+Splits Scenario::splitsOf(int rank) const {
+  Splits splits;
+  for (size_t peer = 0; peer < traffic.size(); ++peer) {
+    splits.sends.push_back({traffic[rank][peer], traffic[rank][peer], 2, trafficName});
+    splits.receives.push_back({traffic[peer][rank], traffic[peer][rank], 2, trafficName});
+  }
+  return splits;
+}
+
 Scenario& Scenario::place(Memory everywhere) {
   memory.assign(ranks, everywhere);
   return *this;
@@ -104,6 +120,15 @@ Scenario& Scenario::place(Memory everywhere) {
 
 std::string Scenario::text() const {
   return concat("seed ", seed, " on ", ranks, " ranks: ", describe(shape).substr(0, 400));
+}
+
+Traffic randomTraffic(uint64_t seed, int ranks, uint64_t mostPerPair) {
+  Random random(seed * 100 + ranks);
+  Traffic traffic(ranks, std::vector<uint64_t>(ranks));
+  for (auto& row : traffic) {
+    for (uint64_t& count : row) count = randomCount(random, mostPerPair);
+  }
+  return traffic;
 }
 
 Scenario randomScenario(uint64_t seed, int ranks, const ScenarioLimits& limits) {

@@ -18,6 +18,10 @@ constexpr Memory kSymmetric{true, true};
 constexpr Memory kSymmetricShards{true, false};
 constexpr Memory kSymmetricFulls{false, true};
 
+// An all-to-all's counts of 16-bit scalars, by sender and then by receiver. Its inputs are where
+// full tensors would be, and its outputs where shards would.
+using Traffic = std::vector<std::vector<uint64_t>>;
+
 struct Scenario {
   // With no tensors yet, in ordinary memory.
   Scenario(Collective collective, int ranks, uint64_t seed = 0);
@@ -28,9 +32,11 @@ struct Scenario {
                 bool inPlace = false);
   Scenario& addList(Scalar fullType, Scalar shardType, std::vector<uint64_t> parts,
                     bool inPlace = false);
+  Scenario& send(Traffic counts);
   // The same on every rank.
   Scenario& place(Memory everywhere);
 
+  Splits splitsOf(int rank) const;
   std::string text() const;
 
   int ranks;
@@ -40,6 +46,8 @@ struct Scenario {
   std::vector<double> scales;   // by segment
   std::vector<double> factors;  // by rank
   std::vector<Memory> memory;   // by rank
+  Traffic traffic;
+  std::string_view trafficName = "int16";
   bool accumulate = false;
   bool misaligned = false;       // buffers start at any multiple of their scalar's size
   bool factorsInMemory = false;  // scales and factors are read through an address
@@ -51,5 +59,6 @@ struct ScenarioLimits {
 };
 
 Scenario randomScenario(uint64_t seed, int ranks, const ScenarioLimits& limits = {});
+Traffic randomTraffic(uint64_t seed, int ranks, uint64_t mostPerPair);
 
 }  // namespace fsdp::test

@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "coalescing/all_to_all.hpp"
 #include "coalescing/plan.hpp"
 #include "symm_mem/error.hpp"
 #include "tests/support/random.hpp"
@@ -34,7 +35,7 @@ class Translator {
     plans_.clear();
     buffers_.assign(ranks_, {});
     for (int rank = 0; rank < ranks_; ++rank) {
-      plans_.emplace_back(Topology{rank, ranks_, stagingBytes_}, call.scenario.shape);
+      plans_.push_back(planOf(call, rank));
       placeBuffers(call.scenario, rank);
     }
     route_ = call.route;
@@ -43,6 +44,7 @@ class Translator {
       Operation before{"the user's filling of the buffers", call_};
       Operation after{"the user's reading and reuse of the buffers", call_};
       describeUse(call.scenario, before, after);
+      describeShares(call.scenario.traffic, before, after);
       add(std::move(before));
       number_ = firstNumber;
       for (const Batch& batch : plans_[rank_].batches) addBatch(batch);
@@ -52,6 +54,20 @@ class Translator {
   }
 
  private:
+  Plan planOf(const RoutedCall& call, int rank) const {
+    const Scenario& scenario = call.scenario;
+    const Topology topology{rank, ranks_, stagingBytes_};
+    if (scenario.traffic.empty()) return {topology, scenario.shape};
+    uint64_t longest = 0;
+    for (int sender = 0; sender < ranks_; ++sender) {
+      longest = std::max(longest, longestSend(scenario.splitsOf(sender), sender));
+    }
+    Plan plan(scenario.splitsOf(rank));
+    plan.batches[0].schedules[static_cast<size_t>(call.route)] =
+        scheduleAllToAll(topology, scenario.splitsOf(rank), longest, call.route);
+    return plan;
+  }
+
   uint32_t allocate(uint64_t bytes) {
     return std::exchange(program_.memoryBytes, program_.memoryBytes + bytes);
   }
@@ -121,6 +137,24 @@ class Translator {
         }
       });
       buffers += segment.bufferCount();
+    }
+  }
+
+  // The same for an all-to-all, which moves bytes.
+  void describeShares(const Traffic& traffic, Operation& before, Operation& after) const {
+    const auto use = [&](int buffer, int sender, int receiver, bool isInput) {
+      for (uint32_t at = 0; at < 2 * traffic[sender][receiver]; ++at) {
+        const uint32_t address = buffers_[rank_][buffer] + at;
+        const uint64_t token =
+            scramble(scramble(call_) + (uint64_t{at} * 256 + sender) * 256 + receiver);
+        before.writes.push_back({address, 1, isInput ? token : 0});
+        after.reads.push_back({address, 1, token});
+        after.writes.push_back({address, 1});
+      }
+    };
+    for (int peer = 0; peer < std::ssize(traffic); ++peer) {
+      use(peer, rank_, peer, /*isInput=*/true);
+      use(ranks_ + peer, peer, rank_, /*isInput=*/false);
     }
   }
 

@@ -145,6 +145,36 @@ TEST(DeviceFailure, RanksPassDifferentSizes) {
   });
 }
 
+// Rank 0 agrees with both peers, and must stop all the same.
+TEST(DeviceFailure, TwoRanksDisagreeOnTheirSplits) {
+  runFailing(
+      [](DeviceRank& rank) {
+        Traffic traffic(kRanks, {5, 0, 7});
+        if (rank.rank == kOddRank) traffic[1][kOddRank] = 9;
+        expectMismatch(rank, rank.prepare(Scenario(Collective::Announce, kRanks).send(traffic)),
+                       "all_to_all: rank 1 sends 7 elements of int16 to rank 2, which expects 9 "
+                       "elements of int16. ");
+      },
+      {Form::Kernel});
+}
+
+TEST(DeviceFailure, TheSecondOfTwoReplayedSplitsDisagrees) {
+  const auto body = [](DeviceRank& rank) {
+    Scenario scenario = Scenario(Collective::Announce, kRanks).send(Traffic(kRanks, {1, 2, 3}));
+    Job& right = rank.prepare(scenario);
+    if (rank.rank == 0) scenario.trafficName = "float16";
+    Job& wrong = rank.prepare(scenario);
+    StreamHandle stream = rank.streams[0].get();
+    rank.device.capture(stream, [&] {
+      rank.submit(right, 0);
+      rank.submit(wrong, 0);
+    })(stream);
+    expectFailure(rank, {&wrong}, "rank 0 sends 2 elements of float16 to rank 1, which expects 2");
+    EXPECT_TRUE(right.outcome.has_value());
+  };
+  runFailing(body, {Form::Kernel});
+}
+
 TEST(DeviceFailure, RanksCallDifferentCollectives) {
   runFailing([](DeviceRank& rank) {
     const Job& good = rank.run(plainCall(Collective::AllGather, kRanks, 1));

@@ -39,6 +39,37 @@ TEST_P(Replays, AmongEagerCallsOnOtherStreams) {
   });
 }
 
+TEST_P(Replays, OfSplitsThatAgreeAmongEagerOnesThatChange) {
+  runOnDevices(group(Form::CopyEngines), [&](DeviceRank& rank) {
+    const auto splits = [&](uint64_t seed) -> Job& {
+      return rank.prepare(
+          Scenario(Collective::Announce, size()).send(randomTraffic(seed, size(), 1000)));
+    };
+    Job& captured = splits(0);
+    const auto graph =
+        rank.device.capture(rank.streams[0].get(), [&] { rank.submit(captured, 0); });
+    for (int turn = 1; turn <= 3; ++turn) {
+      Job& eager = splits(turn);
+      Job& other = rank.prepare(plainCall(Collective::AllGather, size(), turn));
+      captured.wrongResult = "it was not replayed";
+      // Late enough for the watchdogs to look, and for peers to show that they did not wait.
+      if (turn == 2 && rank.rank == 0) rank.barrier();
+      rank.submit(eager, 1);
+      graph(rank.streams[0].get());
+      rank.submit(other, 1);
+      if (turn == 2 && rank.rank != 0) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(120));
+        EXPECT_FALSE(eager.streamMovedOn.passed());
+        rank.barrier();
+      }
+      rank.finish();
+      for (const Job* job : {&eager, &captured})
+        rank.expectResult(*job, Route::Staged, Form::Kernel);
+      rank.expectResult(other, Route::Staged);
+    }
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(Simulated, Replays, EveryGroup::from(1), EveryGroup::name);
 
 TEST(Captures, OfOneShapeShareTheirSchedules) {
