@@ -57,6 +57,42 @@ void checkOperand(const Operand& operand, const What& name, at::Device device) {
   checkMemory(tensor, Name{"scale or factor", 0}, tensor.device());
 }
 
+// Checks each of a call's tensors, and then that those which it writes are apart.
+class MemoryChecker {
+ public:
+  explicit MemoryChecker(at::Device device) : device_(device) {}
+
+  void check(const at::Tensor& tensor, const Name& name, bool written) {
+    checkMemory(tensor, name, device_);
+    if (!written || tensor.numel() == 0) return;
+    TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, name,
+                      " is expanded, so its elements overlap in memory");
+    if (tensor.is_non_overlapping_and_dense()) {
+      const auto* begin = static_cast<const std::byte*>(tensor.const_data_ptr());
+      written_.push_back({begin, begin + tensor.nbytes(), name});
+    }
+  }
+
+  void checkOutputsApart() {
+    std::sort(written_.begin(), written_.end(),
+              [](const Extent& left, const Extent& right) { return left.begin < right.begin; });
+    for (size_t next = 1; next < written_.size(); ++next) {
+      TORCH_CHECK_VALUE(written_[next - 1].end <= written_[next].begin, written_[next - 1].name,
+                        " and ", written_[next].name, " overlap in memory");
+    }
+  }
+
+ private:
+  struct Extent {
+    const std::byte* begin;
+    const std::byte* end;
+    Name name;
+  };
+
+  at::Device device_;
+  c10::SmallVector<Extent, 4> written_;
+};
+
 class Checker {
  public:
   Checker(const Request& request, int rank, int ranks)
@@ -73,16 +109,10 @@ class Checker {
       if (item.shard.defined()) checkSizes(item, index);
       checkTypes(item, index);
     }
-    checkOutputsApart();
+    memory_.checkOutputsApart();
   }
 
  private:
-  struct Extent {
-    const std::byte* begin;
-    const std::byte* end;
-    Name name;
-  };
-
   bool reduces() const { return request_.collective != Collective::AllGather; }
   Name shardName(size_t index) const { return {reduces() ? "outputs" : "inputs", index}; }
   Name fullName(size_t index, int part = -1) const {
@@ -93,24 +123,13 @@ class Checker {
   void checkTensors(const Item& item, size_t index) {
     const bool writesShard = request_.collective == Collective::ReduceScatter;
     if (request_.collective != Collective::AllReduce) {
-      checkTensor(item.shard, shardName(index), writesShard);
+      memory_.check(item.shard, shardName(index), writesShard);
     }
     TORCH_CHECK_VALUE(!item.listed || std::ssize(item.full) == ranks_, fullName(index),
                       " must be a list of one tensor for each of the ", ranks_, " ranks, but has ",
                       item.full.size());
     for (int part = 0; part < std::ssize(item.full); ++part) {
-      checkTensor(item.full[part], fullName(index, part), !writesShard);
-    }
-  }
-
-  void checkTensor(const at::Tensor& tensor, const Name& name, bool written) {
-    checkMemory(tensor, name, device_);
-    if (!written || tensor.numel() == 0) return;
-    TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, name,
-                      " is expanded, so its elements overlap in memory");
-    if (tensor.is_non_overlapping_and_dense()) {
-      const auto* begin = static_cast<const std::byte*>(tensor.const_data_ptr());
-      written_.push_back({begin, begin + tensor.nbytes(), name});
+      memory_.check(item.full[part], fullName(index, part), !writesShard);
     }
   }
 
@@ -169,26 +188,58 @@ class Checker {
     checkOperand(item.scale, Name{"scale", index}, device_);
   }
 
-  void checkOutputsApart() {
-    std::sort(written_.begin(), written_.end(),
-              [](const Extent& left, const Extent& right) { return left.begin < right.begin; });
-    for (size_t next = 1; next < written_.size(); ++next) {
-      TORCH_CHECK_VALUE(written_[next - 1].end <= written_[next].begin, written_[next - 1].name,
-                        " and ", written_[next].name, " overlap in memory");
-    }
-  }
-
   const Request& request_;
   int rank_;
   int ranks_;
   at::Device device_;
-  c10::SmallVector<Extent, 4> written_;
+  MemoryChecker memory_{device_};
 };
+
+void checkRows(const ExchangeSide& side, const char* name, int ranks, bool countsElements) {
+  const at::Tensor& tensor = side.tensors[0];
+  TORCH_CHECK_VALUE(tensor.dim() > 0 || countsElements, "the ", name, " has no dimensions");
+  if (side.rows.empty()) {
+    const int64_t count = countsElements ? tensor.numel() : tensor.size(0);
+    TORCH_CHECK_VALUE(count % ranks == 0, "the ", name, " has ", count,
+                      countsElements ? " elements" : " rows", ", which ", ranks,
+                      " ranks cannot share equally; pass ", name, "_split_sizes");
+    return;
+  }
+  const at::IntArrayRef rows = side.rows;
+  TORCH_CHECK_VALUE(std::ssize(rows) == ranks, name, "_split_sizes must have an entry for each of ",
+                    "the ", ranks, " ranks, but has ", rows.size());
+  TORCH_CHECK_VALUE(std::ranges::min(rows) >= 0, name, "_split_sizes ", rows,
+                    " has a negative entry");
+  // The first keeps the sum from overflowing.
+  TORCH_CHECK_VALUE(
+      std::ranges::max(rows) <= tensor.size(0) && c10::sum_integers(rows) == tensor.size(0), name,
+      "_split_sizes ", rows, " must add up to the ", tensor.size(0), " rows of the ", name);
+}
 
 }  // namespace
 
 void checkRequest(const Request& request, int rank, int ranks) {
   Checker(request, rank, ranks).run();
+}
+
+void checkExchange(const Exchange& exchange, int ranks) {
+  const Tensors& inputs = exchange.inputs.tensors;
+  const Tensors& outputs = exchange.outputs.tensors;
+  TORCH_CHECK_VALUE(
+      !exchange.listed || (std::ssize(inputs) == ranks && std::ssize(outputs) == ranks),
+      "inputs and outputs must have one tensor for each of the ", ranks, " ranks, but have ",
+      inputs.size(), " and ", outputs.size());
+  MemoryChecker memory(exchange.device());
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    memory.check(inputs[index], {"inputs", index}, /*written=*/false);
+    memory.check(outputs[index], {"outputs", index}, /*written=*/true);
+  }
+  memory.checkOutputsApart();
+  if (exchange.listed) return;
+  // NCCL's users may rely on its cutting equal shares without regard to rows.
+  const bool countsElements = exchange.isEven() && exchange.device().is_cuda();
+  checkRows(exchange.inputs, "input", ranks, countsElements);
+  checkRows(exchange.outputs, "output", ranks, countsElements);
 }
 
 void checkRegistration(const Tensors& tensors) {

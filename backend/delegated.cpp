@@ -10,27 +10,6 @@ namespace {
 
 using c10d::OpType;
 
-// Gloo's list form, in releases that have one, wants tensors of one size. NCCL's does not.
-WorkPtr allToAllThroughFlat(c10d::Backend& gloo, const Tensors& outputs, const Tensors& inputs,
-                            const c10d::AllToAllOptions& options) {
-  const auto sizesOf = [](const Tensors& tensors) {
-    std::vector<int64_t> sizes;
-    for (const at::Tensor& tensor : tensors) sizes.push_back(tensor.numel());
-    return sizes;
-  };
-  auto inputSizes = sizesOf(inputs);
-  auto outputSizes = sizesOf(outputs);
-  at::Tensor sent = at::flatten_dense_tensors(inputs).contiguous();
-  at::Tensor received = at::empty({c10::sum_integers(outputSizes)}, sent.options());
-  // First, as Gloo takes the sizes away.
-  const Tensors parts = received.split_with_sizes(outputSizes);
-  await(gloo.alltoall_base(received, sent, outputSizes, inputSizes, options));
-  for (size_t rank = 0; rank < parts.size(); ++rank) {
-    outputs[rank].copy_(parts[rank].view(outputs[rank].sizes()));
-  }
-  return nullptr;
-}
-
 std::optional<c10::Stream> currentStreamIfGpuInUse() {
   const auto& cuda = at::detail::getCUDAHooks();
   const c10::DeviceIndex index = cuda.getCurrentDevice();
@@ -115,30 +94,6 @@ WorkPtr ProcessGroupFSDP::scatter(Tensors& outputs, std::vector<Tensors>& inputs
   return delegate("scatter", OpType::SCATTER, flatten(inputs), outputs, options,
                   [outputs, inputs](auto& stock, const auto& chosen) mutable {
                     return stock.scatter(outputs, inputs, chosen);
-                  });
-}
-
-WorkPtr ProcessGroupFSDP::alltoall_base(at::Tensor& output, at::Tensor& input,
-                                        std::vector<int64_t>& outputSplits,
-                                        std::vector<int64_t>& inputSplits,
-                                        const c10d::AllToAllOptions& options) {
-  return delegate(
-      "all_to_all", OpType::ALLTOALL_BASE, {input}, {output}, options,
-      [output, input, outputSplits, inputSplits](auto& stock, const auto& chosen) mutable {
-        return stock.alltoall_base(output, input, outputSplits, inputSplits, chosen);
-      });
-}
-
-WorkPtr ProcessGroupFSDP::alltoall(Tensors& outputs, Tensors& inputs,
-                                   const c10d::AllToAllOptions& options) {
-  TORCH_CHECK_VALUE(std::ssize(inputs) == size_ && std::ssize(outputs) == size_,
-                    "fsdp: all_to_all: inputs and outputs must have one tensor for each of the ",
-                    size_, " ranks, but have ", inputs.size(), " and ", outputs.size());
-  return delegate("all_to_all", OpType::ALLTOALL, inputs, outputs, options,
-                  [outputs, inputs](auto& stock, const auto& chosen) mutable {
-                    return inputs[0].is_cuda()
-                               ? stock.alltoall(outputs, inputs, chosen)
-                               : allToAllThroughFlat(stock, outputs, inputs, chosen);
                   });
 }
 

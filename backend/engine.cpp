@@ -35,10 +35,11 @@ void runBody(const std::function<void()>& body) {
   }
 }
 
-Engine::Engine(Group& group, BackendPtr stock, at::Device device, Limits limits)
+Engine::Engine(Group& group, BackendPtr stock, BackendPtr gloo, at::Device device, Limits limits)
     : group_(group),
       stock_(std::move(stock)),
       device_(device),
+      splitCheck_(std::move(gloo), device.type()),
       limits_(limits),
       timeout_(std::chrono::milliseconds::max()),
       rendezvous_(group.keysFor(c10::DeviceTypeName(device.type())), group.rank, group.size,
@@ -63,45 +64,52 @@ void Engine::execute(const Request& request) {
   std::optional<Lowering> lowering;
   std::optional<Verification> verification;
   Call call;
-  try {
+  prepareOrRefuse(!stockReason, [&] {
     if (!stockReason && checkedCalls_ < group_.settings.verify && canVerifyOn(device_)) {
       verification.emplace(request, *stock_);
     }
     lowering.emplace(request, group_.rank, group_.size);
     if (!stockReason) call = lowering->call();
-  } catch (const std::exception&) {
-    // Out of memory for a copy. The peers' mismatch is theirs to report; ours is this error.
-    try {
-      if (!stockReason) announce(kRefused);
-    } catch (const CallRejected&) {  // NOLINT(bugprone-empty-catch)
-    }
-    throw;
-  }
+  });
 
   Report& report = group_.report;
   if (stockReason) {
     report.countCall(name, Report::kStock, runOnStock(lowering->request(), *stock_));
   } else {
-    runOnChannel(call, [&report, collective = request.collective](const Outcome& outcome) {
-      const bool staged = outcome.route == Route::Staged;
-      report.countCall(nameOf(collective), staged ? Report::kStaged : Report::kDirect,
-                       outcome.bytesSent);
-      if (!outcome.fallbackReason.empty()) {
-        report.countFallback(nameOf(collective), outcome.fallbackReason);
-      }
-    });
+    runOnChannel(call, counterFor(name));
   }
   lowering->finish();
   if (lowering->copiedBytes() > 0) report.copiedBytes += lowering->copiedBytes();
-  if (verification) verify(*verification);
+  if (verification) verify([&] { verification->check(); });
+}
+
+void Engine::prepareOrRefuse(bool onChannel, c10::function_ref<void()> prepare) {
+  try {
+    prepare();
+  } catch (const std::exception&) {
+    // Out of memory for a copy. The peers' mismatch is theirs to report; ours is this error.
+    try {
+      if (onChannel) announce(kRefused);
+    } catch (const CallRejected&) {  // NOLINT(bugprone-empty-catch)
+    }
+    throw;
+  }
+}
+
+Engine::Finished Engine::counterFor(std::string_view name) {
+  return [&report = group_.report, name](const Outcome& outcome) {
+    const bool staged = outcome.route == Route::Staged;
+    report.countCall(name, staged ? Report::kStaged : Report::kDirect, outcome.bytesSent);
+    if (!outcome.fallbackReason.empty()) report.countFallback(name, outcome.fallbackReason);
+  };
 }
 
 // Our call comes first and must have succeeded, as only it tells whether the ranks' calls match.
-void Engine::verify(Verification& verification) {
+void Engine::verify(c10::function_ref<void()> check) {
   if (device_.is_cuda()) drain();
   channel_->board().throwIfFailed();
   ++checkedCalls_;
-  verification.check();
+  check();
   ++group_.report.verifiedCalls;
 }
 
@@ -226,6 +234,7 @@ void Engine::closeChannel() {
 
 void Engine::abort() {
   abortWaits();
+  splitCheck_.abort();
   if (const auto channel = sharedChannel()) {
     channel->board().fail(concat("rank ", group_.rank, " aborted the group"));
   }

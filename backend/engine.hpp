@@ -2,14 +2,14 @@
 // of each. The group owns it, and any thread may call it. Its channel is opened at first use.
 #pragma once
 
+#include "backend/exchange.hpp"
 #include "backend/group.hpp"
 #include "backend/job.hpp"
 #include "backend/request.hpp"
+#include "backend/split_check.hpp"
 #include "coalescing/channel.hpp"
 
 namespace fsdp {
-
-class Verification;
 
 // A call that the stock backend makes for us.
 struct Delegation {
@@ -39,8 +39,9 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   virtual ~Engine() = default;
 
-  // `request` has been checked.
+  // Their arguments have been checked.
   WorkPtr run(Request request, Timing timing);
+  WorkPtr run(Exchange exchange, Timing timing);
   virtual WorkPtr delegate(Delegation delegation) = 0;
   // Takes the turn of a call that failed its checks, so that peers learn of it and do not pair
   // their call with our next.
@@ -63,7 +64,7 @@ class Engine {
     size_t defaultStagingBytes;
   };
 
-  Engine(Group& group, BackendPtr stock, at::Device device, Limits limits);
+  Engine(Group& group, BackendPtr stock, BackendPtr gloo, at::Device device, Limits limits);
 
   virtual WorkPtr submit(Job job) = 0;
   // These run in a job. The first is collective, and throws Unavailable on all ranks alike.
@@ -71,6 +72,8 @@ class Engine {
   virtual std::string testChannel() = 0;
   virtual void runOnChannel(const Call& call, Finished finished) = 0;
   virtual size_t pair(const std::vector<PeerPools::Buffer>& buffers) = 0;
+  // Compares them with the peers', for an all-to-all that has no channel to do so.
+  virtual void checkSplits(const Splits& splits) = 0;
   // Why this one call cannot use the channel, if it cannot.
   virtual std::optional<std::string> whyNotNow() { return std::nullopt; }
 
@@ -88,12 +91,20 @@ class Engine {
   Group& group_;
   const BackendPtr stock_;
   const at::Device device_;
+  SplitCheck splitCheck_;
 
  private:
   bool channelIsUsable();
   void open();
   void execute(const Request& request);
-  void verify(Verification& verification);
+  void execute(const Exchange& exchange, std::chrono::milliseconds timeout);
+  void exchangeOnStock(const LoweredExchange& lowered, bool hasChannel,
+                       std::chrono::milliseconds timeout);
+  // Runs `prepare`. If that throws, peers that wait on the channel learn of it.
+  void prepareOrRefuse(bool onChannel, c10::function_ref<void()> prepare);
+  // Counts the call in the report.
+  Finished counterFor(std::string_view name);
+  void verify(c10::function_ref<void()> check);
   std::optional<std::string> whyStock();
 
   const Limits limits_;
@@ -111,6 +122,6 @@ class Engine {
   std::shared_ptr<Channel> channel_;
 };
 
-std::unique_ptr<Engine> makeHostEngine(Group& group, BackendPtr gloo);
+std::unique_ptr<Engine> makeHostEngine(Group& group, const BackendPtr& gloo);
 
 }  // namespace fsdp

@@ -14,8 +14,8 @@ constexpr int64_t kSelfTestElements = 1001;
 
 class HostEngine final : public Engine {
  public:
-  HostEngine(Group& group, BackendPtr gloo)
-      : Engine(group, std::move(gloo), at::kCPU, {kMaxRanks, kDefaultStagingBytes}),
+  HostEngine(Group& group, const BackendPtr& gloo)
+      : Engine(group, gloo, gloo, at::kCPU, {kMaxRanks, kDefaultStagingBytes}),
         queue_(group.rank) {}
   ~HostEngine() override { shutdown(); }
 
@@ -67,13 +67,17 @@ class HostEngine final : public Engine {
     return channel().pair(buffers);
   }
 
+  void checkSplits(const Splits& splits) override {
+    splitCheck_.run(splits, rendezvous_.patience().timeout);
+  }
+
   HostQueue queue_;
 };
 
 }  // namespace
 
-std::unique_ptr<Engine> makeHostEngine(Group& group, BackendPtr gloo) {
-  return std::make_unique<HostEngine>(group, std::move(gloo));
+std::unique_ptr<Engine> makeHostEngine(Group& group, const BackendPtr& gloo) {
+  return std::make_unique<HostEngine>(group, gloo);
 }
 
 }  // namespace fsdp

@@ -3,10 +3,6 @@
 namespace fsdp {
 namespace {
 
-std::byte* bytesOf(const at::Tensor& tensor) {
-  return static_cast<std::byte*>(tensor.data_ptr());
-}
-
 bool kernelsCast(at::ScalarType from, at::ScalarType to) {
   const auto source = scalarOf(at::toRealValueType(from));
   const auto target = scalarOf(at::toRealValueType(to));
@@ -59,10 +55,7 @@ void Lowering::chooseTypes(Item& item) {
 }
 
 void Lowering::conform(at::Tensor& tensor, at::ScalarType type, bool isShard) {
-  if (tensor.scalar_type() != type || !tensor.is_contiguous() || tensor.is_conj() ||
-      tensor.is_neg()) {
-    replace(tensor, type, isShard);
-  }
+  if (tensor.scalar_type() != type || !isPlain(tensor)) replace(tensor, type, isShard);
 }
 
 void Lowering::replace(at::Tensor& tensor, at::ScalarType type, bool isShard) {

@@ -32,6 +32,20 @@ class Lowering {
   uint64_t copiedBytes_ = 0;
 };
 
+// Whether its memory holds its values in logical order.
+inline bool isPlain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+inline std::byte* bytesOf(const at::Tensor& plain) {
+  return static_cast<std::byte*>(plain.data_ptr());
+}
+
+inline at::Tensor asBytes(const at::Tensor& plain) {
+  // A one-element tensor may have any stride, which a view as another dtype refuses.
+  return plain.as_strided({plain.numel()}, {1}).view(at::kByte);
+}
+
 // The dtype in which `from` is summed on its way to `to`.
 at::ScalarType sumTypeOf(at::ScalarType from, at::ScalarType to);
 

@@ -25,6 +25,13 @@ WorkPtr ProcessGroupFSDP::run(Request request, at::Device device, Timing timing,
   return block_.track(engineFor(device).run(std::move(request), timing));
 }
 
+WorkPtr ProcessGroupFSDP::run(Exchange exchange, Timing timing) {
+  ++collectives_;
+  const at::Device device = exchange.device();
+  checkOrRefuse(kAllToAllName, device, [&] { checkExchange(exchange, size_); });
+  return block_.track(engineFor(device).run(std::move(exchange), timing));
+}
+
 void ProcessGroupFSDP::checkOrRefuse(std::string_view name, at::Device device,
                                      c10::function_ref<void()> check) {
   try {
@@ -137,6 +144,19 @@ WorkPtr ProcessGroupFSDP::allreduce_coalesced(Tensors& tensors,
   }
   return run({Collective::AllReduce, options.reduceOp}, device, Timing::of(options),
              [&](Request& request) { request.items = pairUp(Tensors(tensors.size()), tensors); });
+}
+
+WorkPtr ProcessGroupFSDP::alltoall_base(at::Tensor& output, at::Tensor& input,
+                                        std::vector<int64_t>& outputSplits,
+                                        std::vector<int64_t>& inputSplits,
+                                        const c10d::AllToAllOptions& options) {
+  return run({{{output}, outputSplits}, {{input}, inputSplits}, /*listed=*/false},
+             Timing::of(options));
+}
+
+WorkPtr ProcessGroupFSDP::alltoall(Tensors& outputs, Tensors& inputs,
+                                   const c10d::AllToAllOptions& options) {
+  return run({{outputs}, {inputs}, /*listed=*/true}, Timing::of(options));
 }
 
 at::Tensor ProcessGroupFSDP::empty(at::IntArrayRef sizes, const at::TensorOptions& options) {

@@ -51,6 +51,11 @@ class ProcessGroupFSDP final : public c10d::Backend {
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_coalesced(Tensors& tensors,
                               const c10d::AllreduceCoalescedOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& outputSplits,
+                        std::vector<int64_t>& inputSplits,
+                        const c10d::AllToAllOptions& options) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override;
 
   // Delegated.
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -63,11 +68,6 @@ class ProcessGroupFSDP final : public c10d::Backend {
                              const c10d::GatherOptions& options);
   WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                   const c10d::ScatterOptions& options) override;
-  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& outputSplits,
-                        std::vector<int64_t>& inputSplits,
-                        const c10d::AllToAllOptions& options) override;
-  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
-                   const c10d::AllToAllOptions& options) override;
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) override;
   WorkPtr send(Tensors& tensors, int destination, int tag) override;
@@ -116,6 +116,7 @@ class ProcessGroupFSDP final : public c10d::Backend {
 
   // Runs `check`. If that raises, the call keeps its turn and the error gets the call's name.
   void checkOrRefuse(std::string_view name, at::Device device, c10::function_ref<void()> check);
+  WorkPtr run(Exchange exchange, Timing timing);
   WorkPtr delegate(Delegation delegation);
   // `call` takes the stock backend and a copy of `options`.
   template <class CallOptions, class StockCall>

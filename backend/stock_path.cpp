@@ -9,11 +9,6 @@ at::Tensor flatReal(const at::Tensor& tensor) {
   return (tensor.is_complex() ? at::view_as_real(tensor) : tensor).view(-1);
 }
 
-at::Tensor asBytes(const at::Tensor& tensor) {
-  // A one-element tensor may have any stride, which a view as another dtype refuses.
-  return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
-}
-
 // `values`, such that a cast to `type` rounds once. Some releases take fp64 to 16 bits by way of
 // fp32, so this does as onTheWayTo16Bits() does.
 at::Tensor beforeCastTo(at::ScalarType type, const at::Tensor& values) {

@@ -170,6 +170,20 @@ std::vector<std::string> everyones(const std::string& text, at::Device device,
   return texts;
 }
 
+// Collective. `found` is this rank's first difference, or empty.
+void raiseIfAnyFound(const std::string& found, std::string_view name, at::Device device,
+                     c10d::Backend& stock) {
+  const auto verdicts = everyones(found, device, stock);
+  std::string text;
+  for (size_t rank = 0; rank < verdicts.size(); ++rank) {
+    if (!verdicts[rank].empty()) text += c10::str(" On rank ", rank, ", ", verdicts[rank], '.');
+  }
+  TORCH_CHECK_WITH(DistBackendError, text.empty(), "fsdp: the option verify found a wrong ", name,
+                   '.', text,
+                   " Unless the program wrote to these tensors during the call, this is a fault ",
+                   "of the backend, which the option path=stock avoids");
+}
+
 }  // namespace
 
 bool canVerifyOn(at::Device device) {
@@ -203,15 +217,27 @@ std::string Verification::firstDifference() {
 }
 
 void Verification::check() {
-  const auto verdicts = everyones(firstDifference(), request_.device(), stock_);
-  std::string text;
-  for (size_t rank = 0; rank < verdicts.size(); ++rank) {
-    if (!verdicts[rank].empty()) text += c10::str(" On rank ", rank, ", ", verdicts[rank], '.');
+  raiseIfAnyFound(firstDifference(), request_.name(), request_.device(), stock_);
+}
+
+ExchangeVerification::ExchangeVerification(const Exchange& exchange, c10d::Backend& stock)
+    : exchange_(exchange), stock_(stock), repeat_(exchange) {
+  for (at::Tensor& input : repeat_.inputs.tensors) input = copyOf(input);
+  for (at::Tensor& output : repeat_.outputs.tensors) output = blankLike(output);
+}
+
+void ExchangeVerification::check() {
+  LoweredExchange(repeat_, stock_.getSize()).runOnStock(stock_, c10d::kUnsetTimeout);
+  std::string found;
+  for (size_t index = 0; index < repeat_.outputs.tensors.size() && found.empty(); ++index) {
+    const at::Tensor& ours = exchange_.outputs.tensors[index];
+    const at::Tensor theirs = flat(repeat_.outputs.tensors[index]);
+    if (ours.numel() == 0) continue;
+    const int64_t wrong = firstOf(differences(flat(ours), theirs, Equality::Bits));
+    if (wrong < 0) continue;
+    found = c10::str("outputs[", index, ']', describeDifference(ours, wrong, theirs[wrong]));
   }
-  TORCH_CHECK_WITH(DistBackendError, text.empty(), "fsdp: the option verify found a wrong ",
-                   request_.name(), '.', text,
-                   " Unless the program wrote to these tensors during the call, this is a fault ",
-                   "of the backend, which the option path=stock avoids");
+  raiseIfAnyFound(found, kAllToAllName, exchange_.device(), stock_);
 }
 
 }  // namespace fsdp

@@ -2,6 +2,7 @@
 // It lives for one call, on the thread and stream that run it.
 #pragma once
 
+#include "backend/exchange.hpp"
 #include "backend/request.hpp"
 
 namespace fsdp {
@@ -25,6 +26,18 @@ class Verification {
   c10d::Backend& stock_;
   std::vector<Item> before_;
   Operand factor_;
+};
+
+// The same for an all-to-all.
+class ExchangeVerification {
+ public:
+  ExchangeVerification(const Exchange& exchange, c10d::Backend& stock);
+  void check();
+
+ private:
+  const Exchange& exchange_;
+  c10d::Backend& stock_;
+  Exchange repeat_;
 };
 
 }  // namespace fsdp

@@ -19,6 +19,8 @@ constexpr size_t kDefaultStagingBytes = size_t{64} << 20;
 // One for the kernel, and one for the copy engines, which the self-test gives less than usual.
 constexpr std::array<int64_t, 2> kSelfTestElements{1001, (1 << 15) + 1001};
 constexpr size_t kSelfTestCopyBytes = size_t{64} << 10;
+// Bounds the checks that may wait for their turn, at twice this.
+constexpr uint64_t kSplitChecksBetweenWaits = 1024;
 
 bool endsProcessOnFailure() {
   const auto mode = c10::utils::get_env("TORCH_NCCL_ASYNC_ERROR_HANDLING");
@@ -27,9 +29,11 @@ bool endsProcessOnFailure() {
 
 }  // namespace
 
-CudaEngine::CudaEngine(Group& group, BackendPtr nccl, at::Device device)
-    : Engine(group, std::move(nccl), device, {kMaxDeviceRanks, kDefaultStagingBytes}),
-      queue_(device, group.rank) {}
+CudaEngine::CudaEngine(Group& group, BackendPtr nccl, BackendPtr gloo, at::Device device)
+    : Engine(group, std::move(nccl), std::move(gloo), device,
+             {kMaxDeviceRanks, kDefaultStagingBytes}),
+      queue_(device, group.rank),
+      splitChecks_(group.rank) {}
 
 DeviceChannel& CudaEngine::channel() {
   return static_cast<DeviceChannel&>(*channel_);
@@ -38,6 +42,7 @@ DeviceChannel& CudaEngine::channel() {
 WorkPtr CudaEngine::submit(Job job) {
   const std::lock_guard lock(mutex_);
   TORCH_CHECK_WITH(DistBackendError, !closed_, "fsdp: the group has been destroyed");
+  if (const auto failure = queue_.failure()->get()) std::rethrow_exception(failure);
   return queue_.submit(std::move(job));
 }
 
@@ -48,7 +53,7 @@ std::shared_ptr<c10::Event> CudaEngine::latest() {
 
 WorkPtr CudaEngine::delegate(Delegation delegation) {
   // With no calls of ours to keep in order, NCCL's own Work is the best there is.
-  if (!sharedChannel()) return callStock(delegation, delegation.async);
+  if (!sharedChannel() && !queue_.failure()->get()) return callStock(delegation, delegation.async);
   Job job{delegation.type, delegation.async, delegation.outputs, {}};
   job.body = [this, delegation = std::move(delegation)] {
     if (channel_) channel_->board().throwIfFailed();
@@ -102,6 +107,7 @@ std::string CudaEngine::testChannel() {
 
 void CudaEngine::runOnChannel(const Call& call, Finished finished) {
   carriesUserCalls_ = true;
+  if (!call.splits.empty()) carriesAllToAll_ = true;
   try {
     channel().enqueue(call, handleOf(queue_.currentStream()), std::move(finished));
   } catch (const CallRejected&) {
@@ -114,25 +120,61 @@ size_t CudaEngine::pair(const std::vector<PeerPools::Buffer>& buffers) {
   return channel().pair(buffers);
 }
 
+// On another thread, since the caller must not wait for the peers' hosts.
+void CudaEngine::checkSplits(const Splits& splits) {
+  carriesUserCalls_ = carriesAllToAll_ = true;
+  WorkPtr check = splitChecks_.submit(
+      {c10d::OpType::UNKNOWN, /*async=*/true, {}, [this, splits] { runSplitCheck(splits); }});
+  if (++splitChecksBegun_ % kSplitChecksBetweenWaits == 0) {
+    await(std::exchange(earlierSplitCheck_, std::move(check)));
+  }
+}
+
+void CudaEngine::runSplitCheck(const Splits& splits) {
+  if (!checksSplits_) return;
+  try {
+    splitCheck_.run(splits, rendezvous_.patience().timeout);
+  } catch (const CallRejected& mismatch) {
+    checksSplits_ = false;
+    onFailure(mismatch.what());
+  } catch (const std::exception& error) {
+    // A peer may have ended well and early. Whether the call itself fails is for NCCL to find.
+    checksSplits_ = false;
+    group_.report.countFallback(
+        kAllToAllName, concat("splits are no longer checked, as Gloo failed: ", error.what()));
+  }
+}
+
 // wait() has already returned, so releasing the stream would let the optimizer run on garbage.
 void CudaEngine::onFailure(const std::string& message) {
   if (!carriesUserCalls_) return;
   const std::string text = "fsdp: the group has failed: " + message;
   queue_.failure()->set(text);
-  if (rendezvous_.patience().aborted || !endsProcessOnFailure()) return;
+  if (rendezvous_.patience().aborted) return;
+  if (!endsProcessOnFailure()) {
+    // NCCL would never finish splits that disagree. Its abort waits for the streams that we hold.
+    if (!carriesAllToAll_) return;
+    std::call_once(abortsNccl_, [this] {
+      ncclAborted_ = std::async(std::launch::async, [this] { stock_->abort(); });
+    });
+    return abortWaits();
+  }
   std::cerr << concat("[rank ", group_.rank, "] ", text,
                       ". Ending the process, so that nothing runs on a partial result.\n");
   std::abort();
 }
 
 void CudaEngine::drain() {
+  splitChecks_.drain();
   if (const auto open = sharedChannel()) static_cast<DeviceChannel&>(*open).drain();
 }
 
 void CudaEngine::shutdown() {
   const std::lock_guard lock(mutex_);
   if (std::exchange(closed_, true)) return;
+  splitChecks_.close();
   closeChannel();
+  if (ncclAborted_.valid()) ncclAborted_.wait();
   try {
     if (queue_.latest() && !rendezvous_.patience().aborted) queue_.latest()->synchronize();
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)

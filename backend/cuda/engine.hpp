@@ -1,8 +1,11 @@
 // The engine for CUDA tensors: a DeviceChannel, with NCCL for the rest.
 #pragma once
 
+#include <future>
+
 #include "backend/cuda/stream_queue.hpp"
 #include "backend/engine.hpp"
+#include "backend/host_queue.hpp"
 
 namespace fsdp {
 
@@ -10,7 +13,7 @@ class DeviceChannel;
 
 class CudaEngine final : public Engine {
  public:
-  CudaEngine(Group& group, BackendPtr nccl, at::Device device);
+  CudaEngine(Group& group, BackendPtr nccl, BackendPtr gloo, at::Device device);
   ~CudaEngine() override { shutdown(); }
 
   at::Device device() const { return device_; }
@@ -29,12 +32,22 @@ class CudaEngine final : public Engine {
   void runOnChannel(const Call& call, Finished finished) override;
   size_t pair(const std::vector<PeerPools::Buffer>& buffers) override;
   std::optional<std::string> whyNotNow() override;
+  void checkSplits(const Splits& splits) override;
+  void runSplitCheck(const Splits& splits);
   void onFailure(const std::string& message);
 
   std::mutex mutex_;
   StreamQueue queue_;
   bool closed_ = false;
   std::atomic<bool> carriesUserCalls_{false};
+  std::atomic<bool> carriesAllToAll_{false};
+
+  HostQueue splitChecks_;
+  uint64_t splitChecksBegun_ = 0;
+  WorkPtr earlierSplitCheck_;
+  std::atomic<bool> checksSplits_{true};
+  std::once_flag abortsNccl_;
+  std::future<void> ncclAborted_;
 };
 
 }  // namespace fsdp

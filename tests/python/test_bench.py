@@ -58,7 +58,7 @@ def test_sweep_has_a_checked_row_for_every_combination(device_type):
     assert bench.returncode == 0, bench.stdout + bench.stderr
     assert "Warning" not in bench.stderr
     paths = {"ordinary": "staged", "symmetric": "direct"}
-    delegated = {"all_reduce": "stock"} if device_type == "cuda" else {}
+    delegated = {"all_reduce": "stock", "all_to_all": "stock"} if device_type == "cuda" else {}
     assert ROW.findall(bench.stdout) == [
         ("4 KiB", dtype, buffers, delegated.get(op, paths[buffers]), "ok")
         for op, dtype, buffers in product(OPS, ["float32", "bfloat16"], paths)

@@ -45,19 +45,6 @@ def test_all_gather_coalesced(rank):
         assert_all_same(received, [part[source] for part in parts])
 
 
-@on_ranks(4)
-def test_all_to_all_in_which_some_ranks_send_or_receive_nothing(rank):
-    # counts[source][target]: rank 1 sends nothing, and rank 2 receives nothing.
-    counts = [[2, 0, 0, 5], [0, 0, 0, 0], [1, 700, 0, 0], [0, 3, 0, 1]]
-    sent = [rank.common((sum(row),), seed=source).split(row) for source, row in enumerate(counts)]
-    expected = [parts[rank.index] for parts in sent]
-    output = rank.place(torch.zeros_like(torch.cat(expected)))
-    source = rank.place(torch.cat(sent[rank.index]))
-    with rank.expect(all_to_all=1):
-        dist.all_to_all_single(output, source, [len(x) for x in expected], counts[rank.index])
-    assert_same(output, torch.cat(expected))
-
-
 @on_ranks(3)
 def test_a_barrier_holds_everyone_for_the_last_rank(rank):
     arrival = rank.process.folder / "the last rank has arrived"

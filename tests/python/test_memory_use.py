@@ -36,7 +36,8 @@ def test_a_large_message_needs_only_the_staging(rank):
     full = rank.empty((2, 32 * MIB), torch.bfloat16).fill_(rank.index + 1)
     part = rank.empty((32 * MIB,)).zero_()
     before, peak = rank.memory(), peak_bytes(rank)
-    with rank.expect(reduce_scatter=1, all_gather=1, all_reduce=1):
+    with rank.expect(reduce_scatter=1, all_gather=1, all_reduce=1, all_to_all=1):
+        dist.all_to_all_single(part.view(torch.bfloat16).view_as(full), full)
         fb.reduce_scatter(part, full, dim=1)
         fb.all_gather(full, part.add_(rank.index), async_op=True).wait()
         dist.all_reduce(part)
@@ -78,6 +79,20 @@ def test_calls_of_changing_sizes(rank, wait, calls):
     rank.empty((4 * MIB,))  # grows the pool once, before peers map it
     with rank.expect(reduce_scatter=calls):
         assert_levels_off(rank, step, calls)
+
+
+@on_ranks(2, fresh=True, seconds=400)
+def test_all_to_all_with_new_splits_at_every_call(rank):
+    source, output = rank.empty((40_000,)).fill_(rank.index), rank.empty((40_000,))
+
+    def step(number):
+        splits = [number, 40_000 - number][:: -1 if rank.index else 1]
+        dist.all_to_all_single(output, source, splits, splits)
+
+    calls = 400 if rank.on_cuda else 20_000
+    with rank.expect(all_to_all=calls):
+        assert_levels_off(rank, step, calls)
+    assert output.sum().item() == (calls if rank.index else 40_000 - calls)
 
 
 @on_ranks(2, fresh=True)

@@ -93,6 +93,24 @@ class AllReduce(Op):
         return right
 
 
+class AllToAll(Op):
+    def _allocate_buffers(self, allocate: Allocate) -> None:
+        self.input, self.output = allocate(self.numel), allocate(self.numel)
+
+    def run(self) -> None:
+        dist.all_to_all_single(self.output, self.input, group=self.group)
+
+    def check(self, values: Values) -> bool:
+        rank = self.group.rank()
+        self.input.copy_(values.of_rank(rank, self.numel))
+        self.output.fill_(POISON)
+        self.run()
+        return all(
+            share.equal(values.of_rank(sender, self.shard_numel, start=rank * self.shard_numel))
+            for sender, share in enumerate(self.output.split(self.shard_numel))
+        )
+
+
 class ReduceScatterList(Op):
     """Separate tensors, like a layer's gradients. The stock backend needs them packed first."""
 
@@ -132,5 +150,6 @@ OPS: dict[str, type[Op]] = {
     "reduce_scatter": ReduceScatter,
     "all_gather": AllGather,
     "all_reduce": AllReduce,
+    "all_to_all": AllToAll,
     "reduce_scatter_list": ReduceScatterList,
 }

@@ -77,7 +77,8 @@ class Rank:
         return self.within(self.process.temporary_group(**options))
 
     def path_of(self, op):
-        ours = op in ("reduce_scatter", "all_gather") or (op == "all_reduce" and not self.on_cuda)
+        on_host = op in ("all_reduce", "all_to_all") and not self.on_cuda
+        ours = on_host or op in ("reduce_scatter", "all_gather")
         return self.path if ours else "stock"
 
     def everyones(self, shape, dtype=torch.float32, seed=0, summed_by="reduce_scatter"):
