@@ -1,9 +1,12 @@
 """`fb.checkpoint_context` on a mixture of experts whose recomputation would route differently."""
 
 import gc
+import re
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import noop_context_fn
 
 import fsdp_backend as fb
 from harness import each, moe, on_ranks
@@ -103,6 +106,32 @@ def test_compiled_with_graph_breaks(rank, compiled):
     gradients, _, reroutings = step(rank, model, 0)
     assert len(reroutings) == moe.LAYERS and all(reroutings)
     torch.testing.assert_close(gradients, step(rank, plain, 0)[0])
+
+
+@pytest.mark.host_only("on CUDA splits that disagree end the group")
+@on_ranks(2, fresh=True)  # a failed functional collective stays in torch's registry
+@each("exchange", EXCHANGES[:2])
+def test_without_the_context_splits_that_disagree_are_named(rank, exchange):
+    model = moe.build(rank, "dtensor", exchange, noop_context_fn)
+    layer, passes = model.layers[-1], []
+
+    def splits(owners):  # keeps the counts that it received in the forward pass
+        passes.append(moe.Layer.splits(layer, owners))
+        return passes[0][0], passes[-1][1]
+
+    layer.splits = splits
+    loss = model(moe.batch(rank))
+    with moe.perturbed(), pytest.raises(dist.DistBackendError) as error:
+        loss.backward()
+    expected, sent = passes[0][0], passes[1][1]
+    pattern = r"rank (\d) sends (\d+) [^;]* to rank (\d), which expects (\d+) "
+    pairs = {
+        (int(a), int(b)): (int(m), int(n)) for a, m, b, n in re.findall(pattern, str(error.value))
+    }
+    assert any(sender != receiver for sender, receiver in pairs), error.value
+    for (sender, receiver), counts in pairs.items():
+        assert sender != rank.index or counts[0] == sent[receiver]
+        assert receiver != rank.index or counts[1] == expected[sender]
 
 
 def tensor_bytes():
