@@ -84,10 +84,10 @@ class LocalRanks {
   // The full tensors are bf16. A reduce-scatter averages them into fp32 shards.
   void describe(bool gathers, const std::vector<uint64_t>& counts,
                 const std::vector<Addresses>& shardsAndFulls) {
-    CallShape shape{gathers ? Collective::AllGather : Collective::ReduceScatter,
-                    gathers ? Reduction::Sum : Reduction::Avg,
-                    "benchmark",
-                    {}};
+    CallShape shape;
+    shape.collective = gathers ? Collective::AllGather : Collective::ReduceScatter;
+    shape.reduction = gathers ? Reduction::Sum : Reduction::Avg;
+    shape.name = "benchmark";
     for (const uint64_t count : counts) {
       Segment& segment = shape.segments.emplace_back();
       segment.shardType = gathers ? Scalar::BF16 : Scalar::F32;
