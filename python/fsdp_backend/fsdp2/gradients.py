@@ -1,5 +1,6 @@
 """The reduce-scatter of the list of gradients that autograd made, with no packing."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,6 +50,19 @@ def _has_free_dtypes(unit: Any) -> bool:
     return any(tensor is not None and tensor.grad_dtype is None for tensor in unsharded)
 
 
+def _reachable_by_others(gradients: list[torch.Tensor]) -> set[int]:
+    """The positions of gradients whose memory a tensor outside the list has too.
+
+    Autograd keeps a view as a gradient: of an activation's gradient, say, or of a CUDA graph's
+    output. Backward may write to that while another stream has yet to read it.
+    """
+    storages = [gradient.untyped_storage() for gradient in gradients]
+    listed = Counter(storage._cdata for storage in storages)
+    # The storage's Python object is a user too.
+    shared = {key for key, count in listed.items() if torch._C._storage_Use_Count(key) > count + 1}
+    return {index for index, storage in enumerate(storages) if storage._cdata in shared}
+
+
 class ListReduction:
     """Stands in for FSDP2's default reduce-scatter hook during one call, and for its packed input.
 
@@ -81,10 +95,11 @@ class ListReduction:
         if self._gave_input:
             return torch.empty(*size, dtype=dtype, device=device)
         self._gave_input = True
+        exposed = _reachable_by_others(self._gradients) if self._on_streams else set()
         for index, gradient in enumerate(self._gradients):
             wire = self._history.wire_dtype(self._parameters[index], gradient.dtype, dtype)
-            if wire != gradient.dtype:
-                self._gradients[index] = gradient.to(wire)
+            if wire != gradient.dtype or index in exposed:
+                self._gradients[index] = gradient.to(wire, copy=True)
         return self
 
     def div_(self, divisor: float) -> "ListReduction":

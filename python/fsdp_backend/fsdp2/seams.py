@@ -1,5 +1,6 @@
 """The private parts of FSDP2 that the adapter relies on: what they must look like, and wrapping."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -62,6 +63,17 @@ def stock(name: str) -> Any:
     return find(f"_fsdp_collectives.{name}")
 
 
+def _never_compile_alone(function: Function) -> None:
+    """After a graph break, torch.compile would take the adapter for the user's code.
+
+    Unlike `torch.compiler.disable`, this still lets it trace through to FSDP2 from a caller.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    with contextlib.suppress(AttributeError):  # a later torch must still make its groups
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 @dataclass(frozen=True)
 class Seam:
     """A function of FSDP2, and the arguments with which it must begin."""
@@ -95,6 +107,7 @@ class Seam:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
 
+        _never_compile_alone(wrapper)
         wrapper.__dict__["_fsdp_backend_seam"] = True
         owner, name = self.path.rsplit(".", 1)
         setattr(find(owner), name, wrapper)
@@ -153,8 +166,10 @@ def fault_of_version() -> str | None:
 
 
 def is_tracing() -> bool:
-    """Whether a compiler or a CUDA graph records FSDP2's own code, which must then run as it is."""
+    """Whether a compiler, fake tensors or a CUDA graph follow FSDP2's code, which must stay."""
     if torch.compiler.is_compiling():
+        return True
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
         return True
     compiles_backward = stock("compiled_autograd_enabled")
     if compiles_backward is not None and compiles_backward():
