@@ -13,8 +13,8 @@ from harness.adapter import BF16, assert_all_direct, check_against_unattached, s
 
 pytestmark = pytest.mark.cuda_only
 
-# Large enough for the copy engines, and alike, so that freed memory is reused at once.
-WIDTHS = (1536,) * 6
+# Shards are above the copy engines' 8 MiB, and alike, so that freed memory is reused at once.
+WIDTHS = (2944,) * 6
 # About 10 ms, in which the host enqueues the next layers.
 STALL_CYCLES = 20_000_000
 # Each is called on the stream that it stands for.
