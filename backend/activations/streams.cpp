@@ -5,14 +5,26 @@
 #include <map>
 
 namespace fsdp::activations {
+namespace {
+
+// Later releases of PyTorch deprecate the first name that it had.
+template <class Flag = c10::EventFlag>
+constexpr Flag timingFlag() {
+  if constexpr (requires { Flag::TIMING; }) {
+    return Flag::TIMING;
+  } else {
+    return Flag::BACKEND_DEFAULT;
+  }
+}
+
+}  // namespace
 
 using c10::impl::VirtualGuardImpl;
 
 Marker::Marker(c10::Stream stream, Kind kind) {
   if (stream.device().is_cpu()) return;
-  event_ = std::make_shared<c10::Event>(
-      stream.device_type(),
-      kind == Kind::Timed ? c10::EventFlag::BACKEND_DEFAULT : c10::EventFlag::PYTORCH_DEFAULT);
+  event_ = kind == Kind::Timed ? std::make_shared<c10::Event>(stream.device_type(), timingFlag())
+                               : std::make_shared<c10::Event>(stream.device_type());
   event_->record(stream);
 }
 
