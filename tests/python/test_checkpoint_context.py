@@ -47,6 +47,7 @@ TRACEABLE_DECISIONS = {
     "max": lambda s: s.max(dim=0).indices,
     "kthvalue": lambda s: s.kthvalue(3, dim=0).indices,
     "threshold": lambda s: s > 0.1,
+    "sign": lambda s: s.sign(),
     "cast": lambda s: (s * 9).long(),
     "bucketize": lambda s: torch.bucketize(s, torch.linspace(-1, 1, 9, device=s.device)),
     "custom": lambda s: sum(fused_router(s)),
@@ -60,6 +61,9 @@ DECISIONS = TRACEABLE_DECISIONS | {
     "tolist": lambda s: s.new_tensor(s.argmax(dim=0).tolist()),
     "item": lambda s: s.new_full((), s.max().item()),
     "multinomial": lambda s: (s * 9).softmax(dim=1).multinomial(1) + torch.rand_like(s),
+    "bernoulli": lambda s: (s * 9).sigmoid().bernoulli(),
+    "bernoulli_in_place": lambda s: torch.empty_like(s).bernoulli_((s * 9).sigmoid()),
+    "heaviside": lambda s: s.heaviside(s.new_zeros(())),
     "out": into_arguments,
     "changed_afterwards": changed_afterwards,
 }

@@ -38,7 +38,8 @@ _SELECTIONS = _names(
     "topk sort max min kthvalue median nanmedian mode cummax cummin "
     "unique unique2 unique_dim unique_consecutive"
 )
-_COMPARISONS = _names("eq ne lt le gt ge")  # in place, they give a floating-point mask
+# These can give a floating-point mask: comparisons do in place.
+_STEPS = _names("eq ne lt le gt ge sign sgn heaviside")
 _READS = _names("local_scalar_dense equal allclose is_nonzero")
 _ALLOCATIONS = _names(
     "empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones "
@@ -97,7 +98,9 @@ def is_decision(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) 
         return True
     else:
         # Dropout, pooling and attention return bookkeeping beside their values: no decision.
-        decides = name in _COMPARISONS or name in _READS or (bool(indices) and all(indices))
+        decides = name in _STEPS or name in _READS or (bool(indices) and all(indices))
+        # Dropout draws with one probability, and a router with a tensor of them.
+        decides |= name == "bernoulli" and op._overloadname not in ("float", "p")
     return decides and (
         torch.Tag.nondeterministic_seeded in op.tags
         or any(tensor.is_floating_point() for tensor in tensors_in((args, kwargs)))
