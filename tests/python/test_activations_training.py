@@ -308,6 +308,18 @@ def test_the_option_needs_no_change_to_the_model(rank, mode, build):
     assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
+@on_ranks(2)
+def test_the_option_works_in_a_retry_within_an_exception_handler(rank):
+    keeper = Keeper(rank.in_new_group(activations="replicated"), "replicated")
+    model = with_fsdp2(rank, keeper.rank.group, "retry")
+    try:
+        raise MemoryError
+    except MemoryError:
+        output = model(own_batch(rank))
+    keeper.settle()
+    assert keeper.held()["scattered_bytes"] > 0 and output.requires_grad
+
+
 def test_the_option_takes_a_mode_or_off():
     assert [fb.Options(activations=v).activations for v in (None, "Host", False)] == [
         "off",

@@ -60,7 +60,8 @@ def _add_hooks(module: nn.Module, group: dist.ProcessGroup | None) -> None:
     backend = None if group is None else find_backend(group, ProcessGroupFSDP)
     if backend is None or (mode := backend._options._activations.name) == "off":
         return
-    scopes: list[AbstractContextManager[None] | None] = []
+    # Each with the exception that was being handled when it began, as in a retry.
+    scopes: list[tuple[AbstractContextManager[None], BaseException | None] | None] = []
 
     @torch._disable_dynamo
     def enter(module: nn.Module, inputs: Any) -> None:
@@ -68,12 +69,14 @@ def _add_hooks(module: nn.Module, group: dist.ProcessGroup | None) -> None:
         if _saves_for_later():
             scope = shard_activations(mode=mode, group=group)
             scope.__enter__()
-            scopes[-1] = scope
+            scopes[-1] = scope, sys.exc_info()[1]
 
     @torch._disable_dynamo
     def leave(module: nn.Module, inputs: Any, output: Any) -> None:
-        if scopes and (scope := scopes.pop()) is not None:
-            scope.__exit__(*sys.exc_info())
+        if scopes and (entered := scopes.pop()) is not None:
+            scope, earlier = entered
+            error = sys.exc_info()
+            scope.__exit__(*((None, None, None) if error[1] is earlier else error))
 
     module.register_forward_pre_hook(enter, prepend=True)
     module.register_forward_hook(leave, always_call=True)
