@@ -21,11 +21,11 @@ void Engine::execute(const Exchange& exchange, std::chrono::milliseconds timeout
     group_.report.countFallback(kAllToAllName, *stockReason);
   }
 
-  std::optional<LoweredExchange> lowered;
+  std::unique_ptr<LoweredExchange> lowered;
   std::optional<ExchangeVerification> verification;
   prepareOrRefuse(!stockReason, [&] {
     if (ours && checkedCalls_ < group_.settings.verify) verification.emplace(exchange, *stock_);
-    lowered.emplace(exchange, group_.size);
+    lowered = std::make_unique<LoweredExchange>(exchange, group_.size);
   });
   if (ours) {
     runOnChannel(lowered->call(), counterFor(kAllToAllName));

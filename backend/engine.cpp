@@ -61,14 +61,14 @@ void Engine::execute(const Request& request) {
     group_.fallBack(name, *stockReason);
   }
 
-  std::optional<Lowering> lowering;
+  std::unique_ptr<Lowering> lowering;
   std::optional<Verification> verification;
   Call call;
   prepareOrRefuse(!stockReason, [&] {
     if (!stockReason && checkedCalls_ < group_.settings.verify && canVerifyOn(device_)) {
       verification.emplace(request, *stock_);
     }
-    lowering.emplace(request, group_.rank, group_.size);
+    lowering = std::make_unique<Lowering>(request, group_.rank, group_.size);
     if (!stockReason) call = lowering->call();
   });
 
