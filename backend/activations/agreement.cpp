@@ -85,6 +85,9 @@ void Agreement::receive(int sender, const Message& message, std::string_view tex
       listener_.allDropped(key);
       break;
     }
+    case Kind::GiveUp:
+      gaveUp_ = std::max(gaveUp_, key.scope);
+      [[fallthrough]];
     case Kind::LeaveEarly:
       leftEarly_ = std::max(leftEarly_, key.scope);
       [[fallthrough]];
@@ -110,6 +113,8 @@ void Agreement::await(int64_t scope, const std::function<bool()>& step) {
   for (;;) {
     if (step()) pause = {};
     std::vector<int> missing = ranksBefore(leftEarly_ >= scope ? scope - 1 : scope, answeredBy_);
+    // That rank may now be waiting for us elsewhere, and answers only in its next scope.
+    if (gaveUp_ >= scope) missing.clear();
     // Our own messages count once we have read them, since only then can peers.
     if (missing.empty() && leftBy_[rendezvous_.rank()] >= scope) return;
     // A step after it was seen, as a rank may have said all that it had to just before it went.

@@ -57,11 +57,13 @@ class Agreement {
   void drop(const Key& key) { post({Kind::Drop, key}); }
   // Says whether this rank will answer for the scope now, or during its next.
   void leave(int64_t scope, bool later) { post({later ? Kind::LeaveEarly : Kind::Leave, {scope}}); }
+  // Leaves after an error, with earlier scopes perhaps unanswered too.
+  void giveUp(int64_t scope) { post({Kind::GiveUp, {scope}}); }
 
   // Returns whether there was news.
   bool poll();
   // After leave(). Calls `step` until the scope is answered, or the one before it if a rank has
-  // left early. Throws GroupFailure, naming the ranks that did not come.
+  // left early, or a rank has given up. Throws GroupFailure, naming the ranks that did not come.
   void await(int64_t scope, const std::function<bool()>& step);
 
   const std::vector<std::string>& windowsOf(int rank, bool onGpu) {
@@ -77,7 +79,8 @@ class Agreement {
     EndOfAnswers,
     Drop,
     Leave,
-    LeaveEarly
+    LeaveEarly,
+    GiveUp
   };
   struct Message {
     Kind kind{};
@@ -106,6 +109,7 @@ class Agreement {
   std::vector<int64_t> answeredBy_;
   std::vector<int64_t> leftBy_;
   int64_t leftEarly_ = 0;
+  int64_t gaveUp_ = 0;
 };
 
 }  // namespace fsdp::activations

@@ -50,10 +50,11 @@ void ReplicaKeeper::onEnd(bool patient) {
     occurrences_.clear();
     agreement_->endOffers(scope);
   });
+  if (!patient) return agreement_->giveUp(scope);
   // Waiting for this scope's fingerprints would leave the GPU with nothing queued.
-  const bool later = !patient || (std::exchange(scopeUsesGpu_, false) && !settings_.strict);
+  const bool later = std::exchange(scopeUsesGpu_, false) && !settings_.strict;
   agreement_->leave(scope, later);
-  if (patient) agreement_->await(scope, [&] { return advance({later ? scope - 1 : scope, 0}); });
+  agreement_->await(scope, [&] { return advance({later ? scope - 1 : scope, 0}); });
 }
 
 void ReplicaKeeper::offer(const StashPtr& stash) {

@@ -1,5 +1,6 @@
 """The mode `replicated`, with ranks that agree on less than they might."""
 
+import contextlib
 import os
 import random
 from datetime import timedelta
@@ -137,6 +138,7 @@ def test_a_shard_stays_for_a_peer_that_still_needs_it(rank):
         del handle
     others = [keeper.scatter(keeper.data((LARGE,), seed=seed)) for seed in (1, 2)]
     assert keeper.held()["stored_bytes"] == (len(others) + 1) * 2 * LARGE
+    rank.process.meet("counted")
     if rank.index == 1:
         assert_same(fb.gather_activations(handle), keeper.data((LARGE,)))
 
@@ -187,10 +189,12 @@ def test_equal_tensors_are_scattered_while_forward_goes_on(rank, dropped):
         with keeper.scope():
             for _ in range(20):
                 losses.append((x * 2).sin().sum())
+                losses[-1].item()
                 dist.barrier()  # as tensor parallelism keeps ranks in step
                 if dropped:
                     del losses[:-6]
-            assert keeper.held()["whole_bytes"] <= 5 * x.nbytes
+            # On a GPU each of the two fingerprints is read one save later.
+            assert keeper.held()["whole_bytes"] <= (8 if rank.on_cuda else 5) * x.nbytes
         keeper.settle()
     assert keeper.held()["scattered_bytes"] == len(losses) * x.nbytes and not activity.fallbacks
     for loss in losses:
@@ -264,6 +268,22 @@ def test_an_error_on_one_rank_keeps_no_peer_waiting(rank):
     handle = keeper.scatter(keeper.data((LARGE,), seed=1))
     assert keeper.held()["scattered_bytes"] == 4 * LARGE
     assert_same(fb.gather_activations(handle), keeper.data((LARGE,), seed=1))
+
+
+@on_ranks(2, 3)
+def test_a_rank_may_fail_in_one_block_after_another(rank):
+    keeper = keeper_of(rank.in_new_group())
+    keeper.scatter([])
+    x = keeper.data((LARGE,)).requires_grad_()
+    for step, failing in enumerate([0, 0, 0, 1, None]):
+        with contextlib.suppress(MemoryError), keeper.scope():
+            if rank.index == failing:
+                raise MemoryError
+            loss = (x * 2).sin().sum()
+        rank.process.meet(f"step{step}")  # as ranks do to agree on skipping a batch
+    keeper.settle()
+    assert keeper.held()["scattered_bytes"] == x.nbytes
+    assert_same(torch.autograd.grad(loss, x)[0], (x * 2).cos() * 2)
 
 
 @on_ranks(3)
