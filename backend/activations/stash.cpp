@@ -11,6 +11,8 @@ Stash::Stash(const at::Tensor& tensor, Meaning meaning, std::shared_ptr<Usage> u
       source_(tensor.storage()) {}
 
 void Stash::cover(const at::Tensor& tensor) {
+  // The memory may be another stream's, which knows neither of our copies nor that it goes early.
+  recordUse(source_, currentStream(device()));
   begin_ = std::min(begin_, tensor.storage_offset() * tensor.element_size());
   end_ = std::max(
       end_, static_cast<int64_t>(at::detail::computeStorageNbytes(

@@ -156,6 +156,29 @@ def test_steps_on_a_side_stream_with_no_waits_between_them(rank, budget, slow):
 
 @pytest.mark.cuda_only
 @on_ranks(1)
+def test_memory_of_one_stream_that_another_saves_is_not_reused_during_its_copy(rank):
+    x, main, side = leaf(rank, 32 * MIB), torch.cuda.current_stream(), torch.cuda.Stream()
+
+    def gradient_under(scope):
+        losses = []
+        with scope:
+            for n in range(8):
+                hidden = x * (n + 2)
+                side.wait_stream(main)
+                with torch.cuda.stream(side):
+                    losses.append(hidden.sin().sum())
+                main.wait_stream(side)
+                del hidden
+                losses.append(chain(x, 4))
+        return torch.autograd.grad(losses, x)[0]
+
+    expected = gradient_under(contextlib.nullcontext())
+    for _ in range(2):  # the first grows the pool, which holds the host back
+        assert_same(gradient_under(fb.shard_activations(mode="host", budget="2g")), expected)
+
+
+@pytest.mark.cuda_only
+@on_ranks(1)
 def test_the_share_follows_how_much_compute_there_is(rank):
     x = leaf(rank, 16 * MIB)
 
