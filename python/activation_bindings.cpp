@@ -23,7 +23,11 @@ py::dict reportOf(ProcessGroupFSDP& backend) {
         "stored_bytes"_a = usage.stored.load(), "prefetched_bytes"_a = usage.prefetched.load(),
         "pool_bytes"_a = usage.pool.load(), "gathers"_a = usage.gathers.load());
     if (mode != Mode::Replicated) {
-      entry["hidden_share"] = static_cast<HostKeeper&>(*keeper).hiddenShare();
+      // Whoever has the keeper's lock may need the GIL, to free a storage.
+      entry["hidden_share"] = [&host = static_cast<HostKeeper&>(*keeper)] {
+        const py::gil_scoped_release noGil;
+        return host.hiddenShare();
+      }();
     }
     byMode[py::cast(mode).attr("name")] = entry;
   }
