@@ -31,7 +31,7 @@ Agreement::Agreement(Rendezvous& rendezvous, Listener& listener)
       listener_(listener),
       mailbox_(hostMemory(), rendezvous),
       board_(hostMemory(), rendezvous),
-      answeredBy_(rendezvous.size()),
+      settledBy_(rendezvous.size()),
       leftBy_(rendezvous.size()) {}
 
 void Agreement::post(const Message& message, std::string_view text) {
@@ -72,7 +72,13 @@ void Agreement::receive(int sender, const Message& message, std::string_view tex
       countAnswer(key, answers_[key]);
       break;
     case Kind::EndOfAnswers:
-      answeredBy_[sender] = key.scope;
+      if (++endsOfAnswers_[key.scope] < ranks) break;
+      endsOfAnswers_.erase(key.scope);
+      // We have mapped the peers' shards by now, so they are free to end their group.
+      post({Kind::Settled, key});
+      break;
+    case Kind::Settled:
+      settledBy_[sender] = key.scope;
       break;
     case Kind::Drop: {
       Answers& answers = answers_[key];
@@ -112,7 +118,7 @@ void Agreement::await(int64_t scope, const std::function<bool()>& step) {
   std::optional<std::string> gone;
   for (;;) {
     if (step()) pause = {};
-    std::vector<int> missing = ranksBefore(leftEarly_ >= scope ? scope - 1 : scope, answeredBy_);
+    std::vector<int> missing = ranksBefore(leftEarly_ >= scope ? scope - 1 : scope, settledBy_);
     // That rank may now be waiting for us elsewhere, and answers only in its next scope.
     if (gaveUp_ >= scope) missing.clear();
     // Our own messages count once we have read them, since only then can peers.

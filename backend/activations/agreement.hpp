@@ -62,7 +62,7 @@ class Agreement {
 
   // Returns whether there was news.
   bool poll();
-  // After leave(). Calls `step` until the scope is answered, or the one before it if a rank has
+  // After leave(). Calls `step` until the scope is settled, or the one before it if a rank has
   // left early, or a rank has given up. Throws GroupFailure, naming the ranks that did not come.
   void await(int64_t scope, const std::function<bool()>& step);
 
@@ -77,6 +77,7 @@ class Agreement {
     Window,
     Answer,
     EndOfAnswers,
+    Settled,
     Drop,
     Leave,
     LeaveEarly,
@@ -104,9 +105,10 @@ class Agreement {
   std::map<Key, int> offers_;
   std::map<int64_t, int> endsOfOffers_;
   std::map<Key, Answers> answers_;
+  std::map<int64_t, int> endsOfAnswers_;
   std::map<std::pair<int, bool>, std::vector<std::string>> windows_;
   // The latest scopes, which count from one.
-  std::vector<int64_t> answeredBy_;
+  std::vector<int64_t> settledBy_;
   std::vector<int64_t> leftBy_;
   int64_t leftEarly_ = 0;
   int64_t gaveUp_ = 0;

@@ -242,6 +242,20 @@ def test_strict_raises_for_a_tensor_that_differs(rank):
     assert_same(fb.gather_activations(handle), keeper.data((LARGE,)))
 
 
+@on_ranks(3)
+def test_a_rank_may_end_its_group_as_soon_as_a_call_returns(rank):
+    for seed in range(2 if rank.on_cuda else 20):
+        group = dist.new_group(backend="fsdp", pg_options=fb.Options(strict=True))
+        keeper = keeper_of(rank.within(group))
+        # Two ranks leave with no handle to keep their shards.
+        handle = keeper.scatter_without_settling(keeper.data((LARGE,), seed=seed))
+        if rank.index < 2:
+            del handle
+        dist.destroy_process_group(group)
+        if rank.index == 2:
+            assert_same(fb.gather_activations(handle), keeper.data((LARGE,), seed=seed))
+
+
 @on_ranks(2)
 @each("option", [("pool_limit", 0), ("path", "stock")])
 def test_without_symmetric_memory_tensors_stay_and_are_counted(rank, option):
