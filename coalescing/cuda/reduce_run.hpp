@@ -61,7 +61,8 @@ class OctetReducer {
   static constexpr int kBudget = Sources > 8 ? kVectorsInFlight / 2 : kVectorsInFlight;
   static constexpr int kOctetsInFlight = kBudget / (kOctetVectors<From> + (Aligned ? 0 : 1));
   static constexpr int kAtOnce = std::min<int>(Sources, std::bit_floor<unsigned>(kOctetsInFlight));
-  static constexpr int kTurns = std::min(kOctetsInFlight / kAtOnce, Aligned && sizeof(From) == 2 ? 4 : 2);
+  static constexpr int kTurns =
+      std::min(kOctetsInFlight / kAtOnce, Aligned && sizeof(From) == 2 ? 4 : 2);
   using Loads = Incoming<kOctetVectors<From>, Aligned>[kAtOnce][kTurns];
 
   // Arithmetic::finish. Over a power of two, a product gives the bits of the quotient sooner.
