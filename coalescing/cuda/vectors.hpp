@@ -44,7 +44,10 @@ class Incoming {
     shift_ = Aligned ? 0 : misalignment(address);
     const auto* vectors = reinterpret_cast<const Vector*>(address - shift_);
     FSDP_UNROLL
-    for (int index = 0; index < kLoaded; ++index) raw_[index] = vectors[ahead * Count + index];
+    for (int index = 0; index < kLoaded; ++index) {
+      // A source that is also the output is aligned, and its next vector is another thread's.
+      if (index < Count || shift_ != 0) raw_[index] = vectors[ahead * Count + index];
+    }
   }
 
   FSDP_HOST_DEVICE Vector get(int index) const {
