@@ -10,22 +10,21 @@ from local_ranks import LocalRanks
 RANKS = 8
 MIB = 2**20
 NEVER = 2**62
-_STALL_CYCLES = 12_000_000
 
 
-def device_microseconds(work: Callable[[], object], burst: int = 4) -> float:
-    """The median of bursts. Each is enqueued behind a stall, so that the host does not count."""
+def device_microseconds(work: Callable[[], object], repeats: int = 7) -> float:
+    """The median, with the cache emptied, and with the host's enqueueing hidden behind a stall."""
+    evictor = torch.empty(128 * MIB, dtype=torch.uint8, device="cuda")
     times = []
-    for _ in range(8):
+    for _ in range(repeats + 1):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(_STALL_CYCLES)
-        work()
+        torch.cuda._sleep(4_000_000)
+        evictor.max()
         start.record()
-        for _ in range(burst):
-            work()
+        work()
         end.record()
         end.synchronize()
-        times.append(1000 * start.elapsed_time(end) / burst)
+        times.append(1000 * start.elapsed_time(end))
     return statistics.median(times[1:])
 
 

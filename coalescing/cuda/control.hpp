@@ -77,10 +77,6 @@ static_assert(sizeof(KernelArguments) <= 4096, "larger arguments make a launch s
 
 // A block's shared memory.
 struct BlockState {
-  static constexpr uint32_t kSteps = 128;
-
-  // The part of the schedule that is running. From device memory each step would cost a stall.
-  Step steps[kSteps];
   // By buffer, with the staging last, and then by rank.
   std::byte* addresses[kMaxBatchBuffers + 1][kMaxDeviceRanks];
   double factors[kMaxDeviceRanks];

@@ -5,7 +5,6 @@
 //   each(work)                    work(thread) on every thread, then a barrier
 //   all(work)                     the same; true if work returned true on every thread
 //   acquire(at), release(at, v)   loads and stores that order memory across the whole system
-//   acquireOnDevice, releaseOnDevice   the same among our own blocks, which is quicker
 //   tell(at, v)                   a store that the host may watch, which orders nothing
 //   nanoseconds(), pause(), trap()
 //
@@ -69,31 +68,12 @@ class Kernel {
     }
     readGreetings();
     const DeviceSchedule& schedule = chooseSchedule();
-    block_.each([&](int thread) {
-      findBuffers(schedule, thread);
-      fetchSteps(schedule, 0, thread);
-    });
-    for (uint32_t first = 0; first < schedule.stepCount; first += BlockState::kSteps) {
-      if (first > 0) {
-        block_.each([](int /*thread*/) {});  // all threads have read the last of the old steps
-        block_.each([&](int thread) { fetchSteps(schedule, first, thread); });
-      }
-      if (!runSteps(atMost(schedule.stepCount - first, BlockState::kSteps))) return false;
-    }
-    // Last, since a release would wait for this store to cross to the host.
-    if (block_.index() != 0 || arguments_.routeWord == nullptr) return true;
-    block_.each([&](int thread) {
-      if (thread != 0) return;
-      block_.tell(arguments_.routeWord, static_cast<uint32_t>(&schedule - arguments_.schedules));
-    });
-    return true;
-  }
+    findBuffers(schedule);
 
-  FSDP_HOST_DEVICE bool runSteps(int count) {
-    for (int next = 0; next < count;) {
-      const Step& step = state_.steps[next];
+    for (uint32_t next = 0; next < schedule.stepCount;) {
+      const Step& step = schedule.steps[next];
       if (step.moves()) {
-        next = move(next, count);
+        next = move(schedule, next);
         continue;
       }
       if (!(step.kind == StepKind::Wait ? wait(step) : signal(step))) return false;
@@ -191,41 +171,33 @@ class Kernel {
     return arguments_.schedules[static_cast<int>(vote.route())];
   }
 
-  FSDP_HOST_DEVICE void findBuffers(const DeviceSchedule& schedule, int thread) const {
-    for (uint32_t buffer = thread; buffer < arguments_.bufferCount; buffer += block_.threads()) {
-      state_.addresses[buffer][arguments_.rank] = arguments_.buffers[buffer];
-    }
-    for (uint32_t index = thread; index < schedule.peerReadCount; index += block_.threads()) {
-      const PeerRead read = schedule.peerReads[index];
-      const auto peer = static_cast<int>(read.rank);
-      std::byte* data = resolve(arguments_.peerWindows, arguments_.size, peer,
-                                control(peer).locations[slot()][read.buffer], read.bytes);
-      if (data == nullptr) block_.trap();
-      state_.addresses[read.buffer][peer] = data;
-    }
-  }
-
-  // By the last threads, while the first ones find buffers.
-  FSDP_HOST_DEVICE void fetchSteps(const DeviceSchedule& schedule, uint32_t first,
-                                   int thread) const {
-    const int count = atMost(schedule.stepCount - first, BlockState::kSteps);
-    for (int index = block_.threads() - 1 - thread; index < count; index += block_.threads()) {
-      state_.steps[index] = schedule.steps[first + index];
-    }
+  FSDP_HOST_DEVICE void findBuffers(const DeviceSchedule& schedule) const {
+    block_.each([&](int thread) {
+      if (thread == 0 && block_.index() == 0 && arguments_.routeWord != nullptr) {
+        block_.tell(arguments_.routeWord, static_cast<uint32_t>(&schedule - arguments_.schedules));
+      }
+      for (uint32_t buffer = thread; buffer < arguments_.bufferCount; buffer += block_.threads()) {
+        state_.addresses[buffer][arguments_.rank] = arguments_.buffers[buffer];
+      }
+      for (uint32_t index = thread; index < schedule.peerReadCount; index += block_.threads()) {
+        const PeerRead read = schedule.peerReads[index];
+        const auto peer = static_cast<int>(read.rank);
+        std::byte* data = resolve(arguments_.peerWindows, arguments_.size, peer,
+                                  control(peer).locations[slot()][read.buffer], read.bytes);
+        if (data == nullptr) block_.trap();
+        state_.addresses[read.buffer][peer] = data;
+      }
+    });
   }
 
   // Runs the moves from `first` up to the next signal or wait, and returns where that is.
-  FSDP_HOST_DEVICE int move(int first, int count) const {
-    int end = first;
-    while (end < count && state_.steps[end].moves()) ++end;
+  FSDP_HOST_DEVICE uint32_t move(const DeviceSchedule& schedule, uint32_t first) const {
+    uint32_t end = first;
+    while (end < schedule.stepCount && schedule.steps[end].moves()) ++end;
     block_.each([&](int thread) {
-      // Neighbouring warps are in different blocks, so that a short step spreads over the SMs.
-      const Team grid{
-          static_cast<uint32_t>(thread % kWarpThreads),
-          static_cast<uint32_t>(thread / kWarpThreads * block_.count() + block_.index()),
-          static_cast<uint32_t>(block_.threads() / kWarpThreads * block_.count())};
-      WarpSteps warp(arguments_, state_, grid);
-      for (int index = first; index < end; ++index) warp.run(state_.steps[index]);
+      WarpSteps warp(arguments_, state_, block_.index() * block_.threads() + thread,
+                     block_.count() * block_.threads());
+      for (uint32_t index = first; index < end; ++index) warp.run(schedule.steps[index]);
     });
     return end;
   }
@@ -237,14 +209,14 @@ class Kernel {
     if (block_.index() != 0) {
       // Release: covers the whole block's moves, which a barrier has ordered before it.
       block_.each([&](int thread) {
-        if (thread == 0) block_.releaseOnDevice(&progress[block_.index()], ticket_);
+        if (thread == 0) block_.release(&progress[block_.index()], ticket_);
       });
       return true;
     }
     return block_.all([&](int other) {
       // Acquire: so that block 0's next release covers the other blocks' moves too.
       return other == 0 || other >= block_.count() ||
-             poll([&] { return block_.acquireOnDevice(&progress[other]) >= ticket_; });
+             poll([&] { return block_.acquire(&progress[other]) >= ticket_; });
     });
   }
 

@@ -34,16 +34,16 @@ struct GpuBlock {
     asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
     return value;
   }
+  __device__ uint64_t acquire(const uint64_t* at) const {
+    uint64_t value;
+    asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+    return value;
+  }
   __device__ void release(uint32_t* at, uint32_t value) const {
     asm volatile("st.release.sys.u32 [%0], %1;" : : "l"(at), "r"(value) : "memory");
   }
-  __device__ uint64_t acquireOnDevice(const uint64_t* at) const {
-    uint64_t value;
-    asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
-    return value;
-  }
-  __device__ void releaseOnDevice(uint64_t* at, uint64_t value) const {
-    asm volatile("st.release.gpu.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
+  __device__ void release(uint64_t* at, uint64_t value) const {
+    asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
   }
 
   template <class Word>

@@ -27,10 +27,6 @@ FSDP_HOST_DEVICE unsigned misalignment(const std::byte* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes;
 }
 
-FSDP_HOST_DEVICE int atMost(uint64_t count, int most) {
-  return count < static_cast<uint64_t>(most) ? static_cast<int>(count) : most;
-}
-
 // `Count` vectors on their way from memory. Loading and using are apart, so that a thread can have
 // many loads in flight. An unaligned load reads the aligned vectors that cover it: up to sixteen
 // bytes more on either side.
@@ -39,14 +35,13 @@ FSDP_HOST_DEVICE int atMost(uint64_t count, int most) {
 template <int Count, bool Aligned>
 class Incoming {
  public:
-  // The group that is `ahead` groups past `address`: a constant, which costs no instruction.
-  FSDP_HOST_DEVICE void load(const std::byte* address, int ahead) {
+  FSDP_HOST_DEVICE void load(const std::byte* address) {
     shift_ = Aligned ? 0 : misalignment(address);
     const auto* vectors = reinterpret_cast<const Vector*>(address - shift_);
     FSDP_UNROLL
     for (int index = 0; index < kLoaded; ++index) {
       // A source that is also the output is aligned, and its next vector is another thread's.
-      if (index < Count || shift_ != 0) raw_[index] = vectors[ahead * Count + index];
+      if (index < Count || shift_ != 0) raw_[index] = vectors[index];
     }
   }
 

@@ -57,9 +57,6 @@ class SimulatedBlock {
     storeAndWake(at, value, __ATOMIC_RELEASE);
   }
 
-  uint64_t acquireOnDevice(const uint64_t* at) const { return acquire(at); }
-  void releaseOnDevice(uint64_t* at, uint64_t value) const { release(at, value); }
-
   template <class Word>
   void tell(Word* at, Word value) const {
     __atomic_store_n(at, value, __ATOMIC_RELAXED);
