@@ -17,7 +17,9 @@ function(fsdp_add_test name)
   target_link_libraries(${name} PRIVATE fsdp_test_support)
   set_target_properties(${name} PROPERTIES UNITY_BUILD ${FSDP_UNITY_TESTS} UNITY_BUILD_BATCH_SIZE 0)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+  # GCC 12's leak check now and then misjudges the thread-local memory of UCX, and crashes in it.
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600
+    ENVIRONMENT "ASAN_OPTIONS=intercept_tls_get_addr=0")
 endfunction()
 
 fsdp_add_test(symm_mem_tests
