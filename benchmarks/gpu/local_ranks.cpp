@@ -96,7 +96,9 @@ class LocalRanks {
       segment.chunk = (count + ranks_.size() - 1) / ranks_.size();
     }
     for (size_t index = 0; index < ranks_.size(); ++index) {
-      Call& call = ranks_[index].call = {shape, {}, std::vector<Factor>(counts.size()), {}};
+      Call& call = ranks_[index].call = {};
+      call.shape = shape;
+      call.scales.resize(counts.size());
       for (const uintptr_t address : shardsAndFulls.at(index)) {
         call.buffers.push_back(toPointer<std::byte*>(address));
       }
