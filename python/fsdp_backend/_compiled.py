@@ -12,6 +12,7 @@ from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._inductor import ir, lowering
 from torch._library.effects import EffectType
 
+from fsdp_backend._finished_work import FinishedWork
 from fsdp_backend._process_group import ProcessGroupFSDP, backend_of
 
 Tensor = torch.Tensor
@@ -81,27 +82,6 @@ def _call_eagerly(group: dist.ProcessGroup | None, method: str, *arguments: Any)
     return getattr(backend_of(group), method)(*arguments)
 
 
-class FinishedWork:
-    """What `async_op` returns in a graph, where every call is complete before the next begins."""
-
-    def __init__(self, outputs: list[Tensor]) -> None:
-        self._outputs = outputs
-
-    def wait(self, timeout: object = None) -> bool:
-        return True
-
-    def is_completed(self) -> bool:
-        return True
-
-    def result(self) -> list[Tensor]:
-        return self._outputs
-
-    def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
-        future.set_result(self._outputs)
-        return future
-
-
 # The ReduceOp objects that graphs were traced for, by id. Keeping them keeps their ids apart.
 _traced_ops: dict[int, Any] = {}
 
@@ -159,6 +139,7 @@ def _call_in_turn(
         turn = _fence(torch.empty(1, device=inputs[0].device))
         operator(outputs, inputs, *arguments, None if group is None else group.group_name, turn)
         _fence(turn)
+    # In a graph every call is complete before the next begins.
     return FinishedWork(outputs) if async_op else None
 
 

@@ -63,14 +63,18 @@ for _name, _member in _ADDITIONS.items():
     setattr(ProcessGroupFSDP, _name, _member)
 
 
+def unwrapped_backend(group: dist.ProcessGroup, device: torch.device) -> object:
+    backend = group._get_backend(device)
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+    return getattr(backend, "wrapped_pg", backend)
+
+
 def find_backend(group: dist.ProcessGroup, kind: type[_Backend]) -> _Backend | None:
     """The group's backend of this class, for either kind of device."""
     if is_dynamo_compiling():  # breaks the graph, where later releases would fail to trace this
         return torch.compiler.disable(find_backend)(group, kind)
     for device in group._device_types:
-        backend = group._get_backend(device)
-        # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
-        backend = getattr(backend, "wrapped_pg", backend)
+        backend = unwrapped_backend(group, device)
         if isinstance(backend, kind):
             return backend
     return None

@@ -8,27 +8,14 @@ import torch.distributed as dist
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map, tree_map_only
 
+from fsdp_backend._finished_work import FinishedWork
 from fsdp_backend.checkpointing.call_sites import CallSite
 
 
-class _FinishedWork(dist.Work):
+class _BoxableWork(FinishedWork, dist.Work):
     def __init__(self, outputs: list[torch.Tensor]) -> None:
-        super().__init__()
-        self._outputs = outputs
-
-    def wait(self, timeout: object = None) -> bool:
-        return True
-
-    def is_completed(self) -> bool:
-        return True
-
-    def result(self) -> list[torch.Tensor]:
-        return self._outputs
-
-    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
-        future.set_result(self._outputs)
-        return future
+        dist.Work.__init__(self)
+        FinishedWork.__init__(self, outputs)
 
 
 @dataclass(frozen=True)
@@ -71,7 +58,7 @@ class SavedCall:
 
         def given(value: Any) -> Any:
             if value is _WORK:
-                works.append(_FinishedWork(written))
+                works.append(_BoxableWork(written))
                 return works[-1].boxed()
             return written[value.position] if isinstance(value, _Written) else value
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fsdp_backend._process_group import ProcessGroupFSDP
+from fsdp_backend._process_group import ProcessGroupFSDP, unwrapped_backend
 from fsdp_backend.fsdp2.buffers import Buffers, why_unpaired
 
 
@@ -19,8 +19,7 @@ def backend_on(group: dist.ProcessGroup, device: torch.device) -> ProcessGroupFS
     """Our backend, if it is the one that gets this group's tensors on this device."""
     if all(known.type != device.type for known in group._device_types):
         return None
-    backend = group._get_backend(device)
-    backend = getattr(backend, "wrapped_pg", backend)
+    backend = unwrapped_backend(group, device)
     return backend if isinstance(backend, ProcessGroupFSDP) else None
 
 
