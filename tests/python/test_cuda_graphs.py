@@ -53,14 +53,15 @@ def test_a_replay_reads_new_inputs_and_scales_and_includes_delegated_calls(rank)
     check_group_works(rank)
     full, scale, total = (torch.zeros(n, device=rank.device) for n in (8, 1, 4))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        fb.reduce_scatter(total, full, scale=scale)
-        dist.all_reduce(total, async_op=True).wait()
-    for step in range(1, 4):
-        full.copy_(torch.arange(8.0) * (rank.index + step))
-        scale.fill_(step)
-        graph.replay()
-        assert_same(total, torch.arange(8.0).view(2, 4).sum(0) * (2 * step + 1) * step)
+    with rank.expect(reduce_scatter=1, all_reduce=1):
+        with torch.cuda.graph(graph):
+            fb.reduce_scatter(total, full, scale=scale)
+            dist.all_reduce(total, async_op=True).wait()
+        for step in range(1, 4):
+            full.copy_(torch.arange(8.0) * (rank.index + step))
+            scale.fill_(step)
+            graph.replay()
+            assert_same(total, torch.arange(8.0).view(2, 4).sum(0) * (2 * step + 1) * step)
 
 
 @on_ranks(2)
