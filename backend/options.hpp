@@ -5,7 +5,7 @@
 
 namespace fsdp {
 
-enum class PathChoice : uint8_t { Auto, Direct, Staged, Stock };
+enum class PathChoice : uint8_t { Auto, Direct, Staged, Stock, Network };
 enum class ActivationChoice : uint8_t { Off, Replicated, Host };
 
 struct Settings {

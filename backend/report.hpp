@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace fsdp {
 
@@ -19,9 +20,12 @@ class Report {
   // A call's names are in static storage. A fallback's may come from Python, so they are copied.
   using Paths = std::map<std::string_view, std::map<std::string_view, Tally>>;
   using Fallbacks = std::map<std::pair<std::string, std::string>, uint64_t>;
+  // By device type, the ranks that share this one's node.
+  using Nodes = std::map<std::string, std::vector<int>>;
 
   static constexpr std::string_view kDirect = "direct";
   static constexpr std::string_view kStaged = "staged";
+  static constexpr std::string_view kNetwork = "network";
   static constexpr std::string_view kStock = "stock";
 
   void countCall(std::string_view op, std::string_view path, uint64_t bytes) {
@@ -46,6 +50,16 @@ class Report {
     return fallbacks_;
   }
 
+  void setNode(const std::string& deviceType, std::vector<int> ranks) {
+    const std::lock_guard lock(mutex_);
+    nodes_[deviceType] = std::move(ranks);
+  }
+
+  Nodes nodes() const {
+    const std::lock_guard lock(mutex_);
+    return nodes_;
+  }
+
   std::atomic<uint64_t> stagingBytes{0};
   std::atomic<uint64_t> copiedBytes{0};
   std::atomic<uint64_t> verifiedCalls{0};
@@ -54,6 +68,7 @@ class Report {
   mutable std::mutex mutex_;
   Paths paths_;
   Fallbacks fallbacks_;
+  Nodes nodes_;
 };
 
 }  // namespace fsdp

@@ -27,6 +27,8 @@ struct Slice {
   uint64_t count;
   uint64_t run;
   uint64_t stride;
+
+  bool operator==(const Slice&) const = default;
 };
 
 // One tensor of a call, counted in scalars. Its buffers are the shard and then the full tensor,
@@ -43,6 +45,8 @@ struct Segment {
   uint64_t chunk = 0;
   // Instead, each rank's count, if the full tensor is a list.
   std::vector<uint64_t> parts;
+  // Or each rank's slice outright, of a full tensor of `extent` scalars that they need not cover.
+  std::vector<Slice> slices;
   // For comparing calls and for messages: the user's dtypes, in static storage, and how many
   // scalars one element of the full tensor has.
   std::string_view shardName;
@@ -54,13 +58,17 @@ struct Segment {
   size_t bufferCount() const { return 1 + std::max<size_t>(parts.size(), 1); }
 
   Slice slice(int rank) const {
+    if (!slices.empty()) return slices[rank];
     if (!parts.empty()) return {1 + static_cast<uint32_t>(rank), 0, parts[rank], parts[rank], 0};
     const uint64_t start = std::min(extent, rank * chunk);
     const uint64_t run = std::min(chunk, extent - start);
     return {1, start, outer * run, run, extent};
   }
 
-  uint64_t longestSlice() const { return parts.empty() ? slice(0).count : std::ranges::max(parts); }
+  uint64_t longestSlice() const {
+    if (!slices.empty()) return std::ranges::max(slices, {}, &Slice::count).count;
+    return parts.empty() ? slice(0).count : std::ranges::max(parts);
+  }
 
   uint64_t bufferBytes(uint32_t buffer, int rank) const {
     if (buffer == kShard) return slice(rank).count * sizeOf(shardType);

@@ -39,18 +39,19 @@ Channel::Channel(Rendezvous& rendezvous, Pool& pool, Provider& hostMemory,
 std::string Channel::whyStuck(const std::vector<int>& missing, const Plan& plan,
                               Clock::duration waited) const {
   const Patience& patience = rendezvous_.patience();
-  if (patience.aborted) return concat("rank ", topology_.rank, " aborted the group");
+  const std::string self = rendezvous_.nameOf(topology_.rank);
+  if (patience.aborted) return self + " aborted the group";
   for (const int peer : missing) {
     if (const auto gone = board_.whyGone(peer)) {
-      return concat(*gone, ", while rank ", topology_.rank, " waited for it in ", titleOf(plan));
+      return concat(*gone, ", while ", self, " waited for it in ", titleOf(plan));
     }
   }
   const auto timeout = patience.timeout.load();
-  if (waited < timeout) return {};
-  return concat(
-      "rank ", topology_.rank, " timed out after ", timeout.count(), " ms waiting for ",
-      missing.empty() ? "the devices, as every rank has made the call," : nameRanks(missing),
-      " in ", titleOf(plan));
+  if (waited - grace_ < timeout) return {};
+  return concat(self, " timed out after ", timeout.count(), " ms waiting for ",
+                missing.empty() ? "the devices, as every rank has made the call,"
+                                : rendezvous_.namesOf(missing),
+                " in ", titleOf(plan));
 }
 
 }  // namespace fsdp

@@ -24,6 +24,8 @@ class Channel {
   Board& board() { return board_; }
   // Between calls, and on all ranks alike.
   void setPolicy(RoutePolicy policy) { policy_ = policy; }
+  // Waits outlast the timeout by this much, for when a peer may know better who is late.
+  void setGrace(std::chrono::milliseconds grace) { grace_ = grace; }
 
  protected:
   // Collective. Each rank's window has `controlBytes` for the executor, then the staging.
@@ -39,6 +41,7 @@ class Channel {
   Rendezvous& rendezvous_;
   Topology topology_;
   RoutePolicy policy_;
+  std::chrono::milliseconds grace_{0};
   uint32_t nextCall_;
   Board board_;
   SymmetricWindow window_;

@@ -32,6 +32,7 @@ struct Outcome {
   Route route;
   uint64_t bytesSent;
   std::string fallbackReason;
+  bool acrossNodes = false;  // then bytesSent are those that left the node
 };
 
 }  // namespace fsdp

@@ -61,7 +61,7 @@ py::dict reportOf(ProcessGroupFSDP& group) {
                         "pool_limit_bytes"_a = group.group().settings.poolLimit,
                         "copied_bytes"_a = report.copiedBytes.load());
   return py::dict("paths"_a = paths, "fallbacks"_a = fallbacks, "memory"_a = memory,
-                  "verified_calls"_a = report.verifiedCalls.load());
+                  "verified_calls"_a = report.verifiedCalls.load(), "node"_a = report.nodes());
 }
 
 bool isSymmetric(const at::Tensor& tensor) {
@@ -78,6 +78,7 @@ void bindOptions(py::module_& module) {
       .value("auto", PathChoice::Auto)
       .value("direct", PathChoice::Direct)
       .value("staged", PathChoice::Staged)
+      .value("network", PathChoice::Network)
       .value("stock", PathChoice::Stock);
   py::enum_<ActivationChoice>(module, "Activations")
       .value("off", ActivationChoice::Off)

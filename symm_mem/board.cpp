@@ -52,7 +52,8 @@ struct Board::Entry {
 };
 
 Board::Board(Provider& hostMemory, Rendezvous& rendezvous)
-    : rank_(rendezvous.rank()),
+    : rendezvous_(rendezvous),
+      rank_(rendezvous.rank()),
       size_(rendezvous.size()),
       window_(hostMemory, rendezvous, sizeof(Entry)) {
   entryOf(rank_).pidNamespace = pidNamespace();
@@ -95,10 +96,10 @@ void Board::throwIfFailed() const {
 
 std::optional<std::string> Board::whyGone(int peer) const {
   const Entry& entry = entryOf(peer);
-  if (entry.left != 0) return concat("rank ", peer, " has destroyed the group or exited");
+  if (entry.left != 0) return rendezvous_.nameOf(peer) + " has destroyed the group or exited";
   const pid_t pid = entry.pid;
   if (pid != 0 && entry.pidNamespace == entryOf(rank_).pidNamespace && hasEnded(pid)) {
-    return concat("rank ", peer, " (process ", pid, ") has died");
+    return concat(rendezvous_.nameOf(peer), " (process ", pid, ") has died");
   }
   return std::nullopt;
 }

@@ -42,6 +42,7 @@ class Board {
   struct Entry;
   Entry& entryOf(int rank) const;
 
+  const Rendezvous& rendezvous_;
   int rank_;
   int size_;
   SymmetricWindow window_;

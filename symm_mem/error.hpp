@@ -29,12 +29,15 @@ std::string concat(const Parts&... parts) {
   return text.str();
 }
 
-// "rank 3" or "ranks 1, 3".
+// "rank 3" or "ranks 1, 3". A list of thousands would hide the rest of its message.
 template <class Ranks>
 std::string nameRanks(const Ranks& ranks) {
+  constexpr size_t kMostNamed = 64;
   std::string text = ranks.size() == 1 ? "rank" : "ranks";
   const char* separator = " ";
+  size_t named = 0;
   for (const int rank : ranks) {
+    if (named++ == kMostNamed) return concat(text, " and ", ranks.size() - kMostNamed, " more");
     text += separator + std::to_string(rank);
     separator = ", ";
   }

@@ -27,18 +27,19 @@ std::vector<std::vector<Entry>> gatherEntries(Rendezvous& rendezvous,
   return byRank;
 }
 
-void checkAlike(const std::vector<std::vector<Entry>>& byRank) {
+void checkAlike(const Rendezvous& rendezvous, const std::vector<std::vector<Entry>>& byRank) {
   const auto& first = byRank[0];
-  for (size_t rank = 1; rank < byRank.size(); ++rank) {
+  for (int rank = 1; rank < rendezvous.size(); ++rank) {
     if (byRank[rank].size() != first.size()) {
-      throw CallRejected(concat("register: rank 0 passed ", first.size(), " tensors, but rank ",
-                                rank, " passed ", byRank[rank].size()));
+      throw CallRejected(concat("register: ", rendezvous.nameOf(0), " passed ", first.size(),
+                                " tensors, but ", rendezvous.nameOf(rank), " passed ",
+                                byRank[rank].size()));
     }
     for (size_t index = 0; index < first.size(); ++index) {
       if (byRank[rank][index].bytes == first[index].bytes) continue;
       throw CallRejected(concat("register: tensors[", index, "] has ", first[index].bytes,
-                                " bytes on rank 0, but ", byRank[rank][index].bytes, " on rank ",
-                                rank));
+                                " bytes on ", rendezvous.nameOf(0), ", but ",
+                                byRank[rank][index].bytes, " on ", rendezvous.nameOf(rank)));
     }
   }
 }
@@ -88,7 +89,7 @@ size_t PeerPools::pair(const std::vector<Buffer>& buffers) {
     own.push_back({buffer.size(), exposure.location, exposure.visibility == Visibility::Mapped});
   }
   const auto byRank = gatherEntries(rendezvous_, own);
-  checkAlike(byRank);
+  checkAlike(rendezvous_, byRank);
 
   std::erase_if(pairings_, [&](const auto& known) { return !isLive(known.first, known.second); });
   size_t unpaired = 0;
@@ -108,7 +109,7 @@ size_t PeerPools::pair(const std::vector<Buffer>& buffers) {
                             : resolve(table(), rendezvous_.size(), rank,
                                       byRank[rank][index].location, buffer.size());
       if (data == nullptr) {
-        throw GroupFailure(concat("rank ", rank, " registered a buffer outside its pool"));
+        throw GroupFailure(rendezvous_.nameOf(rank) + " registered a buffer outside its pool");
       }
       pairing.byRank.push_back(data);
     }

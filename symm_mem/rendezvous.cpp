@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <thread>
+#include <utility>
 
 #include "symm_mem/error.hpp"
 
@@ -13,6 +14,17 @@ constexpr char kSucceeded = '+';
 constexpr char kFailed = '-';
 constexpr std::chrono::microseconds kFirstPause{100};
 constexpr std::chrono::microseconds kLongestPause{20'000};
+// A large group polls more slowly, so that the store sees at most 20,000 requests a second.
+constexpr std::chrono::microseconds kPausePerRank{50};
+constexpr std::string_view kOnRank = "on rank ";
+
+std::string outcomeOf(const std::function<std::string()>& attempt) {
+  try {
+    return kSucceeded + attempt();
+  } catch (const Unavailable& error) {
+    return concat(kFailed, error.what());
+  }
+}
 
 }  // namespace
 
@@ -20,58 +32,128 @@ Rendezvous::Rendezvous(std::shared_ptr<KeyValueStore> store, int rank, int size,
                        std::shared_ptr<Patience> patience)
     : store_(std::move(store)), rank_(rank), size_(size), patience_(std::move(patience)) {}
 
+std::string Rendezvous::namesOf(std::vector<int> ranks) const {
+  for (int& rank : ranks) rank = numbers_.empty() ? rank : numbers_.at(rank);
+  return nameRanks(ranks);
+}
+
+Rendezvous Rendezvous::among(const std::vector<int>& members) {
+  const auto place = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+  Rendezvous part(store_, place, static_cast<int>(members.size()), patience_);
+  part.prefix_ = concat(keyOf(exchanges_++, members.front()), '/');
+  for (const int member : members) {
+    part.numbers_.push_back(numbers_.empty() ? member : numbers_.at(member));
+  }
+  return part;
+}
+
 std::string Rendezvous::keyOf(uint64_t exchange, int rank) const {
-  return concat(exchange, '/', rank);
+  return concat(prefix_, exchange, '/', rank);
 }
 
 std::vector<std::string> Rendezvous::allGather(const std::string& value) {
-  std::vector<std::string> values(size_);
-  values[rank_] = value;
-  if (size_ == 1) return values;
-
+  if (size_ == 1) return {value};
   const uint64_t exchange = exchanges_++;
   store_->set(keyOf(exchange, rank_), value);
+  auto values = collect(exchange, value, [](const std::string&) {});
+  // Every peer has reached this exchange, so it has read the one before.
+  if (!spentKey_.empty()) store_->erase(spentKey_);
+  spentKey_ = keyOf(exchange, rank_);
+  return values;
+}
+
+std::vector<std::string> Rendezvous::allSucceed(const std::function<std::string()>& attempt) {
+  auto values = allGather(outcomeOf(attempt));
+  unwrap(values);
+  return values;
+}
+
+std::string Rendezvous::decide(const std::function<std::string()>& attempt, const Judge& judge) {
+  const uint64_t exchange = exchanges_++;
+  const std::string own = outcomeOf(attempt);
+  if (rank_ != 0) store_->set(keyOf(exchange, rank_), own);
+  const std::string answer = rank_ == 0 ? answerAll(exchange, own, judge) : awaitAnswer(exchange);
+  if (answer.starts_with(kFailed)) throw Unavailable(answer.substr(1));
+  return answer.substr(1);
+}
+
+// Rank 0's own key says whom it waits for, so that the others can name them too.
+std::string Rendezvous::answerAll(uint64_t exchange, const std::string& own, const Judge& judge) {
+  std::string published;
+  auto values = collect(exchange, own, [&](const std::string& missing) {
+    if (std::exchange(published, missing) != missing) store_->set(keyOf(exchange, 0), missing);
+  });
+  std::vector<std::string> answers(size_);
+  try {
+    unwrap(values);
+    if (judge) answers = judge(values);
+    for (std::string& answer : answers) answer.insert(0, 1, kSucceeded);
+  } catch (const Unavailable& error) {
+    answers.assign(size_, concat(kFailed, error.what()));
+  }
+  for (int peer = 1; peer < size_; ++peer) store_->set(keyOf(exchange, peer) + '=', answers[peer]);
+  if (!published.empty()) store_->erase(keyOf(exchange, 0));
+  return answers[0];
+}
+
+std::string Rendezvous::awaitAnswer(uint64_t exchange) {
+  const std::string key = keyOf(exchange, rank_) + '=';
+  std::optional<std::string> answer;
+  await([&] { return (answer = store_->find(key)).has_value(); },
+        [&] { return store_->find(keyOf(exchange, 0)).value_or(nameOf(0)); });
+  store_->erase(key);
+  store_->erase(keyOf(exchange, rank_));
+  return answer.value_or("");
+}
+
+std::vector<std::string> Rendezvous::collect(
+    uint64_t exchange, const std::string& own,
+    const std::function<void(const std::string&)>& stillMissing) {
+  std::vector<std::string> values(size_);
+  values[rank_] = own;
   std::vector<int> missing(size_);
   std::iota(missing.begin(), missing.end(), 0);
   std::erase(missing, rank_);
-
-  // Polling, because a blocking wait would hold the store's connection and miss an abort.
-  const auto start = Clock::now();
-  for (auto pause = kFirstPause;; pause = std::min(pause * 2, kLongestPause)) {
+  const auto allCame = [&] {
     std::erase_if(missing, [&](int peer) {
       auto found = store_->find(keyOf(exchange, peer));
       if (found) values[peer] = std::move(*found);
       return found.has_value();
     });
-    if (missing.empty()) break;
-    if (patience_->aborted) throw GroupFailure(concat("rank ", rank_, " aborted the group"));
-    const auto timeout = patience_->timeout.load();
-    if (Clock::now() - start > timeout) {
-      throw GroupFailure(concat("rank ", rank_, " timed out after ", timeout.count(),
-                                " ms waiting for ", nameRanks(missing),
-                                " to set up shared memory"));
-    }
-    std::this_thread::sleep_for(pause);
-  }
-  // Every peer has reached this exchange, so it has read the one before.
-  if (exchange > 0) store_->erase(keyOf(exchange - 1, rank_));
+    if (!missing.empty()) stillMissing(namesOf(missing));
+    return missing.empty();
+  };
+  await(allCame, [&] { return namesOf(missing); });
   return values;
 }
 
-std::vector<std::string> Rendezvous::allSucceed(const std::function<std::string()>& attempt) {
-  std::string outcome;
-  try {
-    outcome = kSucceeded + attempt();
-  } catch (const Unavailable& error) {
-    outcome = concat(kFailed, error.what());
+// Polling, because a blocking wait would hold the store's connection and miss an abort.
+void Rendezvous::await(const std::function<bool()>& done,
+                       const std::function<std::string()>& missing) const {
+  const auto start = Clock::now();
+  const auto longestPause = std::max(kLongestPause, size_ * kPausePerRank);
+  auto pause = std::max(kFirstPause, size_ * kPausePerRank);
+  for (; !done(); pause = std::min(pause * 2, longestPause)) {
+    if (patience_->aborted) throw GroupFailure(nameOf(rank_) + " aborted the group");
+    const auto timeout = patience_->timeout.load();
+    if (Clock::now() - start > timeout) {
+      throw GroupFailure(concat(nameOf(rank_), " timed out after ", timeout.count(),
+                                " ms waiting for ", missing(), " to set up shared memory"));
+    }
+    std::this_thread::sleep_for(pause);
   }
-  auto values = allGather(outcome);
+}
+
+void Rendezvous::unwrap(std::vector<std::string>& outcomes) const {
   for (int peer = 0; peer < size_; ++peer) {
-    const bool failed = values[peer].starts_with(kFailed);
-    values[peer].erase(0, 1);
-    if (failed) throw Unavailable(concat("on rank ", peer, ", ", values[peer]));
+    std::string& outcome = outcomes[peer];
+    const bool failed = outcome.starts_with(kFailed);
+    outcome.erase(0, 1);
+    if (!failed) continue;
+    // A failure that some of the ranks have agreed on already says where it was.
+    throw Unavailable(outcome.starts_with(kOnRank) ? outcome
+                                                   : concat("on ", nameOf(peer), ", ", outcome));
   }
-  return values;
 }
 
 }  // namespace fsdp

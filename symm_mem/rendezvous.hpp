@@ -36,21 +36,43 @@ class Rendezvous {
   int rank() const { return rank_; }
   int size() const { return size_; }
   const Patience& patience() const { return *patience_; }
+  // "rank 3" and "ranks 1, 3", by the numbers that they have in the user's group.
+  std::string nameOf(int rank) const { return namesOf({rank}); }
+  std::string namesOf(std::vector<int> ranks) const;
+
+  // Collective, but without traffic. Each rank passes the members of its own part, itself included.
+  Rendezvous among(const std::vector<int>& members);
 
   // Every rank's value, by rank. Throws GroupFailure, naming the ranks that did not come.
+  // Its traffic is quadratic, so it is for the ranks of one node.
   std::vector<std::string> allGather(const std::string& value);
 
   // Gathers what `attempt` returns. If it throws Unavailable on any rank, all ranks throw the same.
   std::vector<std::string> allSucceed(const std::function<std::string()>& attempt);
 
+  // The same with linear traffic: rank 0 alone sees the values, and `judge` turns them into an
+  // answer for each rank. Without one the answers are empty.
+  using Judge = std::function<std::vector<std::string>(const std::vector<std::string>& values)>;
+  std::string decide(const std::function<std::string()>& attempt, const Judge& judge = {});
+
  private:
   std::string keyOf(uint64_t exchange, int rank) const;
+  std::vector<std::string> collect(uint64_t exchange, const std::string& own,
+                                   const std::function<void(const std::string&)>& stillMissing);
+  std::string answerAll(uint64_t exchange, const std::string& own, const Judge& judge);
+  std::string awaitAnswer(uint64_t exchange);
+  // Polls until `done`. If the wait must end first, the error says that it was for `missing`.
+  void await(const std::function<bool()>& done, const std::function<std::string()>& missing) const;
+  void unwrap(std::vector<std::string>& outcomes) const;
 
   std::shared_ptr<KeyValueStore> store_;
+  std::string prefix_;
+  std::vector<int> numbers_;  // in the user's group; empty if this is all of it
   int rank_;
   int size_;
   std::shared_ptr<Patience> patience_;
   uint64_t exchanges_ = 0;
+  std::string spentKey_;
 };
 
 }  // namespace fsdp

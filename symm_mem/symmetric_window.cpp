@@ -17,11 +17,12 @@ SymmetricWindow::SymmetricWindow(Provider& provider, Rendezvous& rendezvous, siz
       try {
         mappings_[peer] = provider.map(handles[peer]);
       } catch (const Unavailable& error) {
-        throw Unavailable(concat("the memory of rank ", peer, " cannot be mapped: ", error.what()));
+        throw Unavailable(
+            concat("the memory of ", rendezvous.nameOf(peer), " cannot be mapped: ", error.what()));
       }
       if (mappings_[peer]->bytes() < bytes) {
-        throw Unavailable(concat("the window of rank ", peer, " has ", mappings_[peer]->bytes(),
-                                 " bytes, not ", bytes));
+        throw Unavailable(concat("the window of ", rendezvous.nameOf(peer), " has ",
+                                 mappings_[peer]->bytes(), " bytes, not ", bytes));
       }
     }
     return std::string();

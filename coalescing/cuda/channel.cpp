@@ -161,8 +161,8 @@ void DeviceChannel::capture(const Launch& launch, StreamHandle stream, uint64_t 
 }
 
 void DeviceChannel::failToEnqueue(const Plan& plan, const std::exception& error) {
-  board_.fail(
-      concat("rank ", topology_.rank, " could not enqueue ", titleOf(plan), ": ", error.what()));
+  board_.fail(concat(rendezvous_.nameOf(topology_.rank), " could not enqueue ", titleOf(plan), ": ",
+                     error.what()));
 }
 
 // So that the watchdog can tell when the part that was enqueued has left the streams.

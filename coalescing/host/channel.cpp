@@ -182,7 +182,7 @@ void HostChannel::runBatch(const Plan& plan, const Batch& batch, Route route, co
     const auto peer = static_cast<int>(read.rank);
     std::byte* data = resolve(pools_.table(), topology_.size, peer,
                               headerOf(peer).locations[read.buffer], read.bytes);
-    if (data == nullptr) fail(concat("rank ", peer, " named a buffer outside its pool"));
+    if (data == nullptr) fail(rendezvous_.nameOf(peer) + " named a buffer outside its pool");
     bufferOf(peer, read.buffer) = data;
   }
   std::array<double, kMaxRanks> factors;
