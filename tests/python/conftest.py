@@ -23,12 +23,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU and --device cuda"))
         if on_cuda and (mark := item.get_closest_marker("host_only")):
             item.add_marker(pytest.mark.skip(reason=mark.args[0]))
-    # The shared ranks are replaced when the world size changes, so visit each size once.
-    items.sort(key=_world_size)
+    # The shared ranks are replaced when their size or hosts change, so visit each world once.
+    items.sort(key=_world)
 
 
-def _world_size(item):
-    return item.callspec.params.get("world_size", 0) if hasattr(item, "callspec") else 0
+def _world(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("hosts") or (), params.get("world_size", 0)
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,6 @@ its first argument is that process's `Rank`. Every rank can recompute every othe
 a seed, so checking a result takes no communication.
 """
 
-from harness.marks import ALL_PATHS, OUR_PATHS, SMALL_STAGING, WORLD_SIZES, each, on_ranks
+from harness.marks import ALL_PATHS, OUR_PATHS, SMALL_STAGING, WORLD_SIZES, each, on_hosts, on_ranks
 
-__all__ = ["ALL_PATHS", "OUR_PATHS", "SMALL_STAGING", "WORLD_SIZES", "each", "on_ranks"]
+__all__ = ["ALL_PATHS", "OUR_PATHS", "SMALL_STAGING", "WORLD_SIZES", "each", "on_hosts", "on_ranks"]

@@ -5,6 +5,8 @@ import inspect
 
 import pytest
 
+from harness.hosts import LAYOUTS
+
 WORLD_SIZES = (1, 2, 3, 4, 8)
 OUR_PATHS = ("staged", "direct")
 ALL_PATHS = (*OUR_PATHS, "stock")
@@ -27,26 +29,36 @@ def on_ranks(*sizes, paths=None, options=None, fresh=False, seconds=90, **setup)
     `options` are those of the group that the body gets. A test that is `fresh`, or that gives any
     field of `processes.Setup`, has processes of its own; all others share theirs.
     """
+    worlds = [pytest.param(size, None, id=f"W{size}") for size in sizes]
+    return _in_worlds(worlds, paths, options, fresh, seconds, setup)
 
+
+def on_hosts(*layouts, paths=None, options=None, fresh=False, seconds=90, **setup):
+    """As `on_ranks`, on test hosts, once for each name from `hosts.LAYOUTS`."""
+    worlds = [pytest.param(len(LAYOUTS[name]), LAYOUTS[name], id=name) for name in layouts]
+    return _in_worlds(worlds, paths, options, fresh, seconds, setup)
+
+
+def _in_worlds(worlds, paths, options, fresh, seconds, setup):
     def decorate(body):
         @functools.wraps(body)
-        def test(launcher, world_size, path="staged", **arguments):
+        def test(launcher, world_size, hosts, path="staged", **arguments):
             __tracebackhide__ = True
             job = {"path": path, "options": options, "arguments": arguments, "seconds": seconds}
             if fresh or setup:
-                with launcher.fresh(world_size, **setup) as ranks:
+                with launcher.fresh(world_size, hosts=hosts, **setup) as ranks:
                     ranks.run(body, **job)
                     ranks.leave()
             else:
-                launcher.shared(world_size).run(body, **job)
+                launcher.shared(world_size, hosts).run(body, **job)
 
-        names = ["launcher", "world_size", *list(inspect.signature(body).parameters)[1:]]
+        names = ["launcher", "world_size", "hosts", *list(inspect.signature(body).parameters)[1:]]
         if paths:
             names.append("path")
             test = each("path", paths)(test)
         test.__signature__ = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
         )
-        return pytest.mark.parametrize("world_size", sizes, ids=lambda size: f"W{size}")(test)
+        return pytest.mark.parametrize(("world_size", "hosts"), worlds)(test)
 
     return decorate

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import multiprocessing.connection
 import os
+import resource
 import signal
 import tempfile
 import time
@@ -12,6 +13,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+
+from harness.hosts import Hosts, UnavailableError
 
 # Imported once by the fork server, so that a new rank costs a fork and not seconds.
 PRELOADED = [
@@ -39,6 +42,7 @@ class Setup:
     backend: str | None = "fsdp"  # None leaves `init_process_group` to the test
     env: dict = field(default_factory=dict)
     cold: bool = False  # a new interpreter, for what happens at import or at exit
+    hosts: tuple | None = None  # each rank's test host; see `hosts.LAYOUTS`
 
 
 @dataclass
@@ -60,18 +64,28 @@ def describe(outcomes):
     )
 
 
-def _serve(*arguments):
+def _serve(entrance, pipe, *arguments):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # some tests end a rank on purpose
+    host = entrance and entrance.enter(pipe)
     # Imported here to keep torch's threads and CUDA out of pytest's own process.
     from harness.worker import serve
 
-    serve(*arguments)
+    serve(host, pipe, *arguments)
+
+
+def _make_hosts(layout):
+    try:
+        return Hosts(max(layout) + 1)
+    except UnavailableError as error:
+        pytest.skip(f"test hosts need iproute2, and root or user namespaces: {error}")
 
 
 class Ranks:
     """One process per rank, each running the jobs that it is sent."""
 
     def __init__(self, size, device_type, setup):
-        self.size = size
+        self.size, self.setup = size, setup
+        self.hosts = setup.hosts and _make_hosts(setup.hosts)
         self.usable = True
         self._folder = tempfile.TemporaryDirectory(prefix="fsdp-ranks-")
         self._processes, self._pipes, self._logs = [], [], []
@@ -84,14 +98,19 @@ class Ranks:
                 log = folder / f"rank{index}.log"
                 log.touch()
                 ours, theirs = context.Pipe()
+                entrance = self.hosts and self.hosts.entrance(setup.hosts[index])
                 process = context.Process(
-                    target=_serve, args=(theirs, log, index, size, device_type, setup)
+                    target=_serve, args=(entrance, theirs, log, index, size, device_type, setup)
                 )
                 process.start()
                 theirs.close()
                 self._processes.append(process)
                 self._pipes.append(ours)
                 self._logs.append(log.open(errors="replace"))
+        self.pids = [
+            pipe.recv() if self.hosts else process.pid
+            for pipe, process in zip(self._pipes, self._processes, strict=True)
+        ]
 
     def run(self, body, **job):
         """Returns each rank's result, or fails the test with what happened on each."""
@@ -129,15 +148,22 @@ class Ranks:
         if not all(outcome.exited_cleanly for outcome in outcomes):
             pytest.fail(f"the ranks did not exit cleanly:\n{describe(outcomes)}", pytrace=False)
 
+    def send_signal(self, index, number):
+        """Does nothing to a rank that has ended."""
+        if self._processes[index].is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pids[index], number)
+
     def close(self):
-        for process in self._processes:
-            if process.is_alive():
-                process.kill()
+        for index in range(self.size):
+            self.send_signal(index, signal.SIGKILL)
         for process in self._processes:
             process.join(30)
         for handle in (*self._pipes, *self._logs):
             handle.close()
         self._folder.cleanup()
+        if self.hosts:
+            self.hosts.close()
 
     def _receive(self, index):
         try:
@@ -148,10 +174,9 @@ class Ranks:
             return Outcome("hung") if process.is_alive() else Outcome("exited", process.exitcode)
 
     def _dump_stacks(self, indices):
-        stuck = [self._processes[index] for index in indices if self._processes[index].is_alive()]
-        for process in stuck:
-            os.kill(process.pid, signal.SIGUSR1)
-        if stuck:
+        for index in indices:
+            self.send_signal(index, signal.SIGUSR1)
+        if indices:
             time.sleep(0.5)
 
 
@@ -167,12 +192,13 @@ class Launcher:
         self.device_type = device_type
         self._shared = None
 
-    def shared(self, size):
+    def shared(self, size, hosts=None):
         """Long-lived ranks. They are replaced after a failure, so that it cannot spread."""
-        if self._shared and not (self._shared.usable and self._shared.size == size):
+        ranks = self._shared
+        if ranks and not (ranks.usable and (ranks.size, ranks.setup.hosts) == (size, hosts)):
             self.close()
         if not self._shared:
-            self._shared = Ranks(size, self.device_type, Setup())
+            self._shared = Ranks(size, self.device_type, Setup(hosts=hosts))
         return self._shared
 
     def fresh(self, size, **setup):

@@ -4,7 +4,6 @@ import faulthandler
 import importlib
 import inspect
 import os
-import resource
 import signal
 import time
 import traceback
@@ -24,8 +23,10 @@ GROUP_TIMEOUT = timedelta(minutes=20)
 class Process:
     """What outlives a job: the device, the cached groups and the folder that all ranks see."""
 
-    def __init__(self, index, size, device, folder):
+    def __init__(self, index, size, device, folder, host=None, layout=None):
         self.index, self.size, self.device, self.folder = index, size, device, folder
+        self.host = host  # a `hosts.OwnHost`, on test hosts
+        self.layout = layout or (0,) * size  # each rank's host
         self._stores = self._jobs = 0
         self._cached, self._temporary = {}, []
 
@@ -86,13 +87,12 @@ class Process:
         return dist.new_group(backend=backend, timeout=timeout, pg_options=pg_options)
 
 
-def serve(pipe, log, index, size, device_type, setup):
+def serve(host, pipe, log, index, size, device_type, setup):
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # some tests end a rank on purpose
     # The suite uses the names that every supported torch has, some of which are now deprecated.
     warnings.simplefilter("ignore", FutureWarning)
     for name in [name for name in os.environ if name.startswith("FSDP_BACKEND_")]:
@@ -100,7 +100,8 @@ def serve(pipe, log, index, size, device_type, setup):
     os.environ.update(setup.env)
     torch.set_num_threads(1)
 
-    process = Process(index, size, _choose_device(device_type, index, size), log.parent)
+    device = _choose_device(device_type, index, size)
+    process = Process(index, size, device, log.parent, host, setup.hosts)
     if setup.backend:
         process.init(setup.backend)
     while True:
