@@ -4,6 +4,7 @@
 
 #include "backend/lowering.hpp"
 #include "backend/stock_path.hpp"
+#include "backend/stock_sizes.hpp"
 #include "backend/verification.hpp"
 #include "symm_mem/error.hpp"
 
@@ -61,11 +62,12 @@ void Engine::execute(const Request& request) {
     group_.fallBack(name, *stockReason);
   }
 
+  const bool ours = !stockReason && !hasStockSize(request, group_.settings);
   std::unique_ptr<Lowering> lowering;
   std::optional<Verification> verification;
   Call call;
   prepareOrRefuse(!stockReason, [&] {
-    if (!stockReason && checkedCalls_ < group_.settings.verify && canVerifyOn(device_)) {
+    if (ours && checkedCalls_ < group_.settings.verify && canVerifyOn(device_)) {
       verification.emplace(request, *stock_);
     }
     lowering = std::make_unique<Lowering>(request, group_.rank, group_.size);
@@ -73,10 +75,11 @@ void Engine::execute(const Request& request) {
   });
 
   Report& report = group_.report;
-  if (stockReason) {
-    report.countCall(name, Report::kStock, runOnStock(lowering->request(), *stock_));
-  } else {
+  if (ours) {
     runOnChannel(call, counterFor(name));
+  } else {
+    if (!stockReason) runOnChannel(announcementOf(request, call.shape), [](const Outcome&) {});
+    report.countCall(name, Report::kStock, runOnStock(lowering->request(), *stock_));
   }
   lowering->finish();
   if (lowering->copiedBytes() > 0) report.copiedBytes += lowering->copiedBytes();

@@ -1,5 +1,7 @@
 #include "backend/group.hpp"
 
+#include <c10/util/hash.h>
+
 #include <random>
 
 #include "symm_mem/error.hpp"
@@ -37,7 +39,8 @@ int64_t agree(c10d::Backend& gloo, const Settings& settings) {
       {"path", static_cast<int64_t>(settings.path)},
       {"attach", settings.attach},
       {"activations", static_cast<int64_t>(settings.activations)},
-      {"verify", settings.verify}};
+      {"verify", settings.verify},
+      {"stock_sizes", static_cast<int64_t>(c10::get_hash(settings.stockSizes) >> 1)}};
   std::random_device random;
   std::vector<int64_t> values{int64_t{random()} << 30 ^ random()};
   for (const auto& [name, value] : fields) values.insert(values.end(), {value, -value});

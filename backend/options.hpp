@@ -8,6 +8,9 @@ namespace fsdp {
 enum class PathChoice : uint8_t { Auto, Direct, Staged, Stock, Network };
 enum class ActivationChoice : uint8_t { Off, Replicated, Host };
 
+// A collective's name, and the least and most bytes of its full tensors.
+using SizeRange = std::tuple<std::string, int64_t, int64_t>;
+
 struct Settings {
   int64_t stagingSize = 0;  // zero: the device's default
   int64_t poolLimit = int64_t{4} << 30;
@@ -17,6 +20,7 @@ struct Settings {
   bool attach = true;
   ActivationChoice activations = ActivationChoice::Off;
   int64_t verify = 0;  // how many calls to check
+  std::vector<SizeRange> stockSizes;
 };
 
 struct Options : c10d::Backend::Options, Settings {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -92,6 +93,7 @@ struct CallShape {
   Reduction reduction = Reduction::Sum;
   std::string_view name;  // in static storage
   std::vector<Segment> segments;
+  std::string announced{};  // what an announcement compares, if that is more than its name
 
   bool operator==(const CallShape&) const = default;
 };

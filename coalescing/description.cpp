@@ -31,6 +31,7 @@ void describeSegment(std::ostream& text, Collective collective, const Segment& s
 }  // namespace
 
 std::string describe(const CallShape& shape) {
+  if (!shape.announced.empty()) return shape.announced;
   std::ostringstream text;
   text << shape.name;
   if (shape.collective == Collective::Announce) return text.str();

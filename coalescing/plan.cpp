@@ -108,7 +108,7 @@ size_t Plan::stepCount() const {
 }
 
 size_t PlanCache::ShapeHash::operator()(const CallShape& shape) const {
-  auto hash = static_cast<size_t>(shape.collective);
+  auto hash = static_cast<size_t>(shape.collective) ^ std::hash<std::string>{}(shape.announced);
   for (const Segment& segment : shape.segments) {
     hash = hash * 1'000'003 + segment.extent * 31 + segment.longestSlice();
   }

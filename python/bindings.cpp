@@ -94,7 +94,8 @@ void bindOptions(py::module_& module) {
       .def_readwrite("_path", &Options::path)
       .def_readwrite("_attach", &Options::attach)
       .def_readwrite("_activations", &Options::activations)
-      .def_readwrite("_verify", &Options::verify);
+      .def_readwrite("_verify", &Options::verify)
+      .def_readwrite("_stock_sizes", &Options::stockSizes);
 }
 
 void bindGroup(py::module_& module) {

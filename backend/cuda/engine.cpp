@@ -107,7 +107,7 @@ std::string CudaEngine::testChannel() {
 
 void CudaEngine::runOnChannel(const Call& call, Finished finished) {
   carriesUserCalls_ = true;
-  if (!call.splits.empty()) carriesAllToAll_ = true;
+  if (!call.splits.empty() || !call.shape.announced.empty()) checksNcclCalls_ = true;
   try {
     channel().enqueue(call, handleOf(queue_.currentStream()), std::move(finished));
   } catch (const CallRejected&) {
@@ -122,7 +122,7 @@ size_t CudaEngine::pair(const std::vector<PeerPools::Buffer>& buffers) {
 
 // On another thread, since the caller must not wait for the peers' hosts.
 void CudaEngine::checkSplits(const Splits& splits) {
-  carriesUserCalls_ = carriesAllToAll_ = true;
+  carriesUserCalls_ = checksNcclCalls_ = true;
   WorkPtr check = splitChecks_.submit(
       {c10d::OpType::UNKNOWN, /*async=*/true, {}, [this, splits] { runSplitCheck(splits); }});
   if (++splitChecksBegun_ % kSplitChecksBetweenWaits == 0) {
@@ -152,8 +152,8 @@ void CudaEngine::onFailure(const std::string& message) {
   queue_.failure()->set(text);
   if (rendezvous_.patience().aborted) return;
   if (!endsProcessOnFailure()) {
-    // NCCL would never finish splits that disagree. Its abort waits for the streams that we hold.
-    if (!carriesAllToAll_) return;
+    // NCCL would never finish calls that disagree. Its abort waits for the streams that we hold.
+    if (!checksNcclCalls_) return;
     std::call_once(abortsNccl_, [this] {
       ncclAborted_ = std::async(std::launch::async, [this] { stock_->abort(); });
     });

@@ -40,7 +40,7 @@ class CudaEngine final : public Engine {
   StreamQueue queue_;
   bool closed_ = false;
   std::atomic<bool> carriesUserCalls_{false};
-  std::atomic<bool> carriesAllToAll_{false};
+  std::atomic<bool> checksNcclCalls_{false};
 
   HostQueue splitChecks_;
   uint64_t splitChecksBegun_ = 0;

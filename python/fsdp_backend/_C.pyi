@@ -25,6 +25,7 @@ class Options(Backend.Options):
     _attach: bool
     _activations: Activations
     _verify: int
+    _stock_sizes: list[tuple[str, int, int]]
     def __init__(self, other: Options = ...) -> None: ...
 
 class ProcessGroupFSDP(Backend):

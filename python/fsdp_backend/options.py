@@ -20,6 +20,9 @@ _MOST_SMS = 128
 # What `verify=on` checks: a few steps of a large model.
 _CALLS_TO_VERIFY = 1000
 _MOST_CALLS = (1 << 63) - 1
+_SIZE_RANGE = re.compile(r"(\w+)\s*:([^-]*)-([^-]*)")
+# The size of an all-to-all differs by rank, so ranks could not choose alike by it.
+SIZED_OPS = ("reduce_scatter", "all_gather", "all_reduce")
 
 _Value = TypeVar("_Value")
 
@@ -84,6 +87,28 @@ def _parse_activations(text: str) -> native.Activations:
     return choices[name]
 
 
+def _parse_stock_sizes(text: str) -> list[tuple[str, int, int]]:
+    ranges = set()
+    for entry in text.split(",") if text else []:
+        match = _SIZE_RANGE.fullmatch(entry.strip())
+        if match is None:
+            raise ValueError(f"{entry!r} is not a range such as all_gather:4KiB-1MiB")
+        op, first, last = (part.strip() for part in match.groups())
+        if op not in SIZED_OPS:
+            raise ValueError(f"{op!r} cannot be chosen by size; {_suggest(op, SIZED_OPS)}")
+        least, most = parse_size(first or 0), parse_size(last or _LARGEST_SIZE)
+        if least > most:
+            raise ValueError(f"{entry!r} ends before it begins")
+        ranges.add((op, least, most))
+    return sorted(ranges)
+
+
+def _show_stock_sizes(ranges: Iterable[tuple[str, int, int]]) -> str:
+    return ",".join(
+        f"{op}:{least}-{'' if most == _LARGEST_SIZE else most}" for op, least, most in ranges
+    )
+
+
 class _Field(Generic[_Value]):
     """An option that takes a value or its text, and keeps it in the native object."""
 
@@ -126,6 +151,7 @@ class Options(native.Options):
     attach: _Field[bool] = _Field(_parse_switch)
     activations: _Field[str] = _Field(_parse_activations, lambda choice: choice.name)
     verify: _Field[int] = _Field(_parse_verify)
+    stock_sizes: _Field[str] = _Field(_parse_stock_sizes, _show_stock_sizes)
 
     def __init__(self, **values: object) -> None:
         super().__init__()

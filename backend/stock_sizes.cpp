@@ -1,0 +1,31 @@
+#include "backend/stock_sizes.hpp"
+
+#include "coalescing/description.hpp"
+
+namespace fsdp {
+
+bool hasStockSize(const Request& request, const Settings& settings) {
+  if (settings.stockSizes.empty()) return false;
+  int64_t bytes = 0;
+  for (const Item& item : request.items) {
+    for (const at::Tensor& part : item.full) bytes += part.numel() * part.element_size();
+  }
+  return std::ranges::any_of(settings.stockSizes, [&](const SizeRange& range) {
+    const auto& [name, least, most] = range;
+    return name == request.name() && least <= bytes && bytes <= most;
+  });
+}
+
+Call announcementOf(const Request& request, const CallShape& shape) {
+  Call call;
+  call.shape.name = shape.name;
+  call.shape.announced = describe(shape);
+  // The stock path sends different dtypes for the two.
+  if (request.collective == Collective::ReduceScatter) {
+    call.shape.announced +=
+        request.standard ? "\nits tensors to torch.distributed" : "\nits tensors to fsdp_backend";
+  }
+  return call;
+}
+
+}  // namespace fsdp
