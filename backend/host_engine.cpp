@@ -8,14 +8,12 @@
 namespace fsdp {
 namespace {
 
-// Both slots stay in a shared cache; more only moves the data through memory.
-constexpr size_t kDefaultStagingBytes = size_t{2} << 20;
 constexpr int64_t kSelfTestElements = 1001;
 
 class HostEngine final : public Engine {
  public:
   HostEngine(Group& group, const BackendPtr& gloo)
-      : Engine(group, gloo, gloo, at::kCPU, {kMaxRanks, kDefaultStagingBytes}),
+      : Engine(group, gloo, gloo, at::kCPU, {kMaxRanks, kHostStagingBytes}),
         queue_(group.rank) {}
   ~HostEngine() override { shutdown(); }
 

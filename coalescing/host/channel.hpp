@@ -9,6 +9,9 @@
 
 namespace fsdp {
 
+// The default. Both slots stay in a shared cache; more only moves the data through memory.
+constexpr size_t kHostStagingBytes = size_t{2} << 20;
+
 class HostChannel : public Channel {
  public:
   HostChannel(Rendezvous& rendezvous, Pool& pool, const ChannelSettings& settings);
