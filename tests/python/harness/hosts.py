@@ -75,6 +75,11 @@ class Hosts:
         files = os.listdir(f"/proc/{self._pids[host]}/root/dev/shm")
         return sorted(files) + self.run(host, "cat", "/proc/sysvipc/shm").splitlines()[1:]
 
+    def processes(self, host):
+        """The ids of the host's processes, but for the one that holds it."""
+        names = os.listdir(f"/proc/{self._pids[host]}/root/proc")
+        return [int(name) for name in names if name.isdigit() and name != "1"]
+
     def run(self, host, *command):
         """Runs a program on the host, and returns its output."""
         pid = self._pids[host]

@@ -120,14 +120,23 @@ class Ranks:
             pytest.fail(describe(outcomes), pytrace=False)
         return [outcome.detail for outcome in outcomes]
 
-    def attempt(self, body, *, path="staged", options=None, arguments=None, seconds=90, grace=None):
+    def attempt(self, body, *, seconds=90, grace=None, **job):
         """Returns each rank's `Outcome`, for jobs in which ranks are meant to fail or exit."""
+        self.start(body, **job)
+        outcomes = self.collect(range(self.size), seconds, grace)
+        self.usable = all(outcome.state == "returned" for outcome in outcomes)
+        return outcomes
+
+    def start(self, body, *, path="staged", options=None, arguments=None):
         self.usable = False
         for pipe in self._pipes:
-            with contextlib.suppress(OSError):  # a rank that is gone is reported below
+            with contextlib.suppress(OSError):  # a rank that is gone is reported by `collect`
                 pipe.send((body.__module__, body.__name__, path, options or {}, arguments or {}))
-        outcomes = [Outcome("hung") for _ in self._pipes]
-        pending = {pipe: index for index, pipe in enumerate(self._pipes)}
+
+    def collect(self, indices, seconds, grace=None):
+        """The `Outcome`s of these ranks in the job that was started."""
+        outcomes = {index: Outcome("hung") for index in indices}
+        pending = {self._pipes[index]: index for index in indices}
         deadline = time.monotonic() + seconds
         while pending and (left := deadline - time.monotonic()) > 0:
             for pipe in multiprocessing.connection.wait(list(pending), left):
@@ -136,10 +145,9 @@ class Ranks:
                 if grace is not None and outcomes[index].state != "returned":
                     deadline = min(deadline, time.monotonic() + grace)
         self._dump_stacks(pending.values())
-        for outcome, log in zip(outcomes, self._logs, strict=True):
-            outcome.log = log.read()
-        self.usable = all(outcome.state == "returned" for outcome in outcomes)
-        return outcomes
+        for index, outcome in outcomes.items():
+            outcome.log = self._logs[index].read()
+        return list(outcomes.values())
 
     def leave(self):
         """Fails unless every rank destroys its groups and exits cleanly."""
@@ -154,11 +162,14 @@ class Ranks:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pids[index], number)
 
-    def close(self):
+    def kill(self):
         for index in range(self.size):
             self.send_signal(index, signal.SIGKILL)
         for process in self._processes:
             process.join(30)
+
+    def close(self):
+        self.kill()
         for handle in (*self._pipes, *self._logs):
             handle.close()
         self._folder.cleanup()
