@@ -28,8 +28,24 @@ class PrefixedKeys : public KeyValueStore {
   std::string prefix_;
 };
 
-// One small all-reduce, where the store would take traffic that grows with the group. It finds the
-// largest and smallest value of each setting, and a random number that all ranks then share.
+// An all-reduce in log W steps, where Gloo's ring takes 2W. Meeting a value twice does no harm.
+void keepLargest(c10d::Backend& gloo, std::vector<int64_t>& values) {
+  // The caller may be under a mode that makes fake or meta tensors.
+  const c10::impl::ExcludeDispatchKeyGuard plainTensors(c10::python_ks);
+  const int rank = gloo.getRank();
+  const int ranks = gloo.getSize();
+  Tensors own{at::from_blob(values.data(), std::ssize(values), at::kLong)};
+  Tensors theirs{at::empty_like(own[0])};
+  for (int distance = 1; distance < ranks; distance *= 2) {
+    const WorkPtr receiving = gloo.recv(theirs, (rank + ranks - distance) % ranks, /*tag=*/0);
+    await(gloo.send(own, (rank + distance) % ranks, /*tag=*/0));
+    await(receiving);
+    own[0].clamp_min_(theirs[0]);
+  }
+}
+
+// Finds the largest and smallest value of each setting, and a random number that all ranks then
+// share. Over Gloo, as the store may still have an earlier group's keys.
 int64_t agree(c10d::Backend& gloo, const Settings& settings) {
   const std::vector<std::pair<const char*, int64_t>> fields{
       {"staging_size", settings.stagingSize},
@@ -45,13 +61,7 @@ int64_t agree(c10d::Backend& gloo, const Settings& settings) {
   std::vector<int64_t> values{int64_t{random()} << 30 ^ random()};
   for (const auto& [name, value] : fields) values.insert(values.end(), {value, -value});
 
-  // The caller may be under a mode that makes fake or meta tensors.
-  const c10::impl::ExcludeDispatchKeyGuard plainTensors(c10::python_ks);
-  Tensors tensors{at::from_blob(values.data(), static_cast<int64_t>(values.size()), at::kLong)};
-  c10d::AllreduceOptions largest;
-  largest.reduceOp = c10d::ReduceOp::MAX;
-  await(gloo.allreduce(tensors, largest));
-
+  keepLargest(gloo, values);
   for (size_t index = 0; index < fields.size(); ++index) {
     TORCH_CHECK_VALUE(values[1 + 2 * index] == -values[2 + 2 * index], "fsdp: the option ",
                       fields[index].first, " differs between the ranks of the group. Give every ",

@@ -18,6 +18,8 @@ class SplitCheck {
   void abort();
 
  private:
+  bool isBalanced(const Splits& splits, std::chrono::milliseconds timeout);
+  std::string explainFirstPair(const Splits& splits, std::chrono::milliseconds timeout);
   // Leaves the exclusive or of all ranks' `bits` in each rank's.
   void combine(const at::Tensor& bits, std::chrono::milliseconds timeout);
   void complete(const WorkPtr& transfer, std::chrono::milliseconds timeout);

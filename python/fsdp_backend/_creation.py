@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
 
+from fsdp_backend._gloo import create_gloo
 from fsdp_backend._native import native
 from fsdp_backend._process_group import ProcessGroupFSDP
 from fsdp_backend.options import Options, copy_of
@@ -92,7 +93,7 @@ def _create(group: _Group, options: Options, nccl_options: Any) -> ProcessGroupF
 
 def _create_gloo(group: _Group) -> Backend:
     store = dist.PrefixStore("gloo/", group.store)
-    gloo = dist.ProcessGroupGloo(store, group.rank, group.size, timeout=group.timeout)
+    gloo = create_gloo(store, group.rank, group.size, group.timeout)
     group.describe_in(gloo.options)
     return gloo
 
