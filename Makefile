@@ -6,6 +6,8 @@ TORCH ?= torch==2.11.0
 ARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null),native,90)
 CMAKE_DEFINES ?=
 PYTEST_ARGS ?= -m "not slow"
+TRIALS ?= 1000
+SEED ?= 0
 
 BIN := $(abspath $(VENV))/bin
 BUILD := build/$(patsubst .%,%,$(notdir $(VENV)))
@@ -13,7 +15,7 @@ INSTALL := pip install --quiet --no-build-isolation --no-deps
 export PATH := $(if $(filter %-gpu,$(MAKECMDGOALS)),,$(BIN):)$(PATH)
 
 .PHONY: demo bench test test-python test-cpp test-full test-host-only lint format install clean
-.PHONY: install-gpu test-gpu bench-gpu
+.PHONY: chaos install-gpu test-gpu bench-gpu
 
 demo: install
 	$(BIN)/python -m fsdp_backend.demo
@@ -41,6 +43,10 @@ $(VENV)/wrappers: requirements-wrappers.txt $(VENV)/ready
 
 test-python: install $(VENV)/wrappers
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+chaos: install
+	PYTHONPATH=tests/python $(BIN)/python -m chaos --trials $(TRIALS) --seed $(SEED) \
+		$(if $(JOBS),--jobs $(JOBS))
 
 # The two lower layers, under the sanitizers that the target names.
 test-cpp: sanitize-address+undefined sanitize-thread

@@ -76,9 +76,13 @@ class Hosts:
         return sorted(files) + self.run(host, "cat", "/proc/sysvipc/shm").splitlines()[1:]
 
     def processes(self, host):
-        """The ids of the host's processes, but for the one that holds it."""
-        names = os.listdir(f"/proc/{self._pids[host]}/root/proc")
-        return [int(name) for name in names if name.isdigit() and name != "1"]
+        """The host's command lines, but for its holder's. That reaps no zombie, which has none."""
+        commands = []
+        for process in Path(f"/proc/{self._pids[host]}/root/proc").iterdir():
+            if process.name.isdigit() and process.name != "1":
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    commands.append((process / "cmdline").read_text().replace("\0", " ").strip())
+        return [command for command in commands if command]
 
     def run(self, host, *command):
         """Runs a program on the host, and returns its output."""

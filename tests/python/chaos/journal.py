@@ -1,0 +1,66 @@
+"""What a rank saw. It is written line by line to the rank's log, and so outlives a kill."""
+
+import json
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_MARK = "journal: "
+
+
+def note(event, **facts):
+    line = json.dumps({"event": event, "time": time.monotonic(), **facts})
+    os.write(1, f"{_MARK}{line}\n".encode())
+
+
+def seconds_without_a_core():
+    """How long this process's threads have so far been ready to run, and kept waiting."""
+    threads = Path("/proc/self/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[1]) for thread in threads) / 1e9
+
+
+@dataclass
+class Attempt:
+    """One rank's call. Times are the machine's monotonic clock, which all ranks share."""
+
+    issued: float
+    ended: float | None = None
+    error: str | None = None
+    wrong: str | None = None  # what differs in a result that was reported as success
+
+
+@dataclass
+class Journal:
+    attempts: dict = field(default_factory=dict)  # by step
+    struck: float | None = None  # when the fault came, on the victim
+    starved: float = 0  # seconds without a core, from the fault's step to the latest error
+    report: dict | None = None
+    destroyed: bool = False
+
+    @property
+    def errors(self):
+        return {step: attempt for step, attempt in self.attempts.items() if attempt.error}
+
+
+def read_journal(log):
+    journal = Journal()
+    for line in log.splitlines():
+        if _MARK not in line:
+            continue
+        entry = json.loads(line.split(_MARK, 1)[1])
+        match entry["event"]:
+            case "issued":
+                journal.attempts[entry["step"]] = Attempt(entry["time"])
+            case "ended":
+                attempt = journal.attempts[entry["step"]]
+                attempt.ended = entry["time"]
+                attempt.error, attempt.wrong = entry.get("error"), entry.get("wrong")
+                journal.starved = max(journal.starved, entry.get("starved", 0))
+            case "fault":
+                journal.struck = entry["time"]
+            case "report":
+                journal.report = entry["report"]
+            case "destroyed":
+                journal.destroyed = True
+    return journal

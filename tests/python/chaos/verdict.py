@@ -1,0 +1,164 @@
+"""Judges a trial by its ranks' journals."""
+
+import enum
+import re
+from dataclasses import dataclass, field
+
+from chaos.journal import read_journal
+from chaos.plan import FATAL, OURS, SHORTAGES, SIGNALS, Fault
+
+NAMING_SECONDS = 2
+AT_ONCE_SECONDS = 0.5
+# Where a message says who was waiting, and not who was missing.
+_OBSERVER = r"rank \d+ (timed out|waited|was waiting|lost)"
+_RANKS = r"\branks? ((?:\d+(?:, | and )?)+)"
+
+
+class Check(enum.Enum):
+    HANG = "hang"
+    CRASH = "crash"
+    VALUE = "wrong value"
+    NEEDLESS_ERROR = "needless error"
+    MISSING_ERROR = "missing error"
+    CULPRIT = "culprit not named"
+    SLOW = "slow error"
+    LATER_CALL = "slow later call"
+    PATH = "wrong path"
+    LEFTOVER = "left behind"
+
+
+@dataclass
+class Verdict:
+    problems: list = field(default_factory=list)  # (Check, text)
+    results: int = 0  # those reported as success, and compared
+    took_hold: bool = False  # a signal or cut came within a call; a shortage was felt
+    noticed_after: float | None = None  # seconds, for the slowest survivor of a fatal fault
+    starved: float = 0  # the most seconds that a rank was kept from a core
+
+    @property
+    def failed_checks(self):
+        return {check for check, _ in self.problems}
+
+    def add(self, check, rank, text):
+        self.problems.append((check, f"rank {rank}: {text}"))
+
+
+def judge(trial, timeout, outcomes, leftovers):
+    journals = [read_journal(outcome.log) for outcome in outcomes]
+    verdict = Verdict(starved=max(journal.starved for journal in journals))
+    verdict.problems += [(Check.LEFTOVER, leftover) for leftover in leftovers]
+    verdict.took_hold = _took_hold(trial, journals)
+    struck = journals[trial.victim].struck
+    # A rank may have waited for any other, and for each in turn.
+    allowance = sum(journal.starved for journal in journals)
+
+    for rank, (outcome, journal) in enumerate(zip(outcomes, journals, strict=True)):
+        _check_ending(verdict, trial, rank, outcome, journal)
+        _check_results(verdict, trial, rank, journal, struck)
+        _check_paths(verdict, trial, rank, journal)
+        if rank == trial.victim and trial.fault is not Fault.CUT:
+            continue
+        _check_naming(verdict, trial, rank, journal)
+        if trial.fault in FATAL and journal.errors and struck:
+            limit = NAMING_SECONDS + (2 * timeout if trial.needs_timeout else 0)
+            _check_times(verdict, rank, journal, struck, limit + allowance)
+    return verdict
+
+
+def _took_hold(trial, journals):
+    victim = journals[trial.victim]
+    if trial.fault in (*SIGNALS, Fault.CUT):
+        return victim.struck is not None and any(
+            attempt.issued < victim.struck < (attempt.ended or float("inf"))
+            for attempt in victim.attempts.values()
+        )
+    if trial.fault in SHORTAGES:
+        return bool(victim.report) and any(
+            fallback["op"] == "empty" for fallback in victim.report["fallbacks"]
+        )
+    return trial.fault is Fault.DELAY or any(journal.errors for journal in journals)
+
+
+def _check_ending(verdict, trial, rank, outcome, journal):
+    open_steps = [step for step, attempt in journal.attempts.items() if attempt.ended is None]
+    where = f"in step {open_steps[0]}" if open_steps else "outside the program's calls"
+    killed = rank == trial.victim and trial.fault in (Fault.KILL, Fault.STOP) and journal.struck
+    if outcome.state == "hung":
+        verdict.add(Check.HANG, rank, where)
+    elif not (journal.destroyed or killed):
+        verdict.add(Check.CRASH, rank, f"{outcome.state} {where}: {outcome.detail}")
+
+
+def _must_fail(trial, step, journal):
+    if trial.fault in FATAL:
+        return step >= min([trial.last_chance, *journal.errors])
+    if trial.fault is Fault.SKIP:
+        return step >= trial.at  # the victim stays one call ahead
+    return trial.fault is Fault.WRONG_SIZE and step == trial.at
+
+
+def _may_fail(trial, step, attempt, struck):
+    if trial.fault in FATAL:
+        return struck is not None and attempt.ended >= struck
+    if trial.fault is Fault.SKIP:
+        return step >= trial.at
+    return trial.fault in (Fault.WRONG_SIZE, Fault.NO_HEAP) and step == trial.at
+
+
+def _check_results(verdict, trial, rank, journal, struck):
+    for step, attempt in journal.attempts.items():
+        if attempt.ended is None:
+            continue
+        if attempt.error:
+            if not _may_fail(trial, step, attempt, struck):
+                verdict.add(Check.NEEDLESS_ERROR, rank, f"step {step}: {attempt.error}")
+            continue
+        verdict.results += 1
+        if attempt.wrong:
+            verdict.add(Check.VALUE, rank, f"step {step}: {attempt.wrong}")
+        if _must_fail(trial, step, journal):
+            verdict.add(Check.MISSING_ERROR, rank, f"step {step} succeeded")
+
+
+def _check_paths(verdict, trial, rank, journal):
+    # These faults can keep a group from making its windows.
+    if not journal.report or trial.fault in (Fault.NO_SHARED_MEMORY, Fault.NO_HEAP):
+        return
+    for op in OURS:
+        delegated = op == "all_to_all" and not trial.layout.one_node
+        allowed = ("stock",) if delegated else trial.layout.paths
+        for path in journal.report["paths"].get(op, {}).keys() - allowed:
+            verdict.add(Check.PATH, rank, f"{op} took {path}")
+
+
+def accused_in(message):
+    """The lists of ranks that a message holds against."""
+    lists = re.findall(_RANKS, re.sub(_OBSERVER, "", message))
+    return [set(map(int, re.findall(r"\d+", ranks))) for ranks in lists]
+
+
+def _check_naming(verdict, trial, rank, journal):
+    nodes, culprits = trial.layout.nodes, {trial.victim}
+    if trial.fault is Fault.CUT:  # from either side, the other is the one that is gone
+        cut_off = [node == nodes[trial.victim] for node in nodes]
+        culprits = {peer for peer, side in enumerate(cut_off) if side != cut_off[rank]}
+    for step, attempt in journal.errors.items():
+        # A mismatch lists all ranks, so the culprit must stand apart from the rest.
+        if not any(ranks <= culprits for ranks in accused_in(attempt.error)):
+            verdict.add(Check.CULPRIT, rank, f"step {step}: {attempt.error}")
+            return
+
+
+def _check_times(verdict, rank, journal, struck, limit):
+    first, *later = journal.errors.items()
+    step, attempt = first
+    seconds = attempt.ended - max(struck, attempt.issued)
+    verdict.noticed_after = max(seconds, verdict.noticed_after or 0)
+    if seconds > limit:
+        verdict.add(Check.SLOW, rank, f"step {step} failed after {seconds:.2f} s")
+    previous = attempt
+    for step, attempt in later:
+        seconds = attempt.ended - max(attempt.issued, previous.ended)
+        if seconds > AT_ONCE_SECONDS + journal.starved:
+            verdict.add(Check.LATER_CALL, rank, f"step {step} failed after {seconds:.2f} s")
+        previous = attempt
