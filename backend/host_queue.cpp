@@ -156,6 +156,17 @@ void HostQueue::State::serve() {
 
 HostQueue::HostQueue(int rank) : rank_(rank), state_(std::make_shared<State>()) {}
 
+// Throwing would leave the call in the queue, to run later on tensors that the caller has reused.
+bool HostQueue::startWorkers() {
+  try {
+    while (workers_.size() < kWorkers) workers_.emplace_back([state = state_] { state->serve(); });
+    return true;
+  } catch (const std::system_error&) {
+    TORCH_WARN_ONCE("fsdp: no thread could be started, so an asynchronous call was made at once");
+    return false;
+  }
+}
+
 WorkPtr HostQueue::submit(Job job) {
   std::unique_lock lock(state_->mutex);
   TORCH_CHECK_WITH(DistBackendError, !state_->closed, "fsdp: the group has been destroyed");
@@ -168,13 +179,12 @@ WorkPtr HostQueue::submit(Job job) {
   state_->waiting.push_back({std::move(job.body), work, job.placeholder});
 
   // A callback may wait for the future, and every worker may be in such a callback.
-  if (!job.async || servedQueue == state_.get()) {
+  if (!job.async || servedQueue == state_.get() || (!startWorkers() && !job.placeholder)) {
     state_->runThrough(ticket, lock);
     lock.unlock();
     if (!job.async) work->c10d::Work::wait();
     return work;
   }
-  while (workers_.size() < kWorkers) workers_.emplace_back([state = state_] { state->serve(); });
   lock.unlock();
   state_->workerNeeded.notify_one();
   return work;

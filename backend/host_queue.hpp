@@ -30,6 +30,8 @@ class HostQueue {
   struct State;
   class Work;
 
+  bool startWorkers();
+
   int rank_;
   // Shared with each Work, which may outlive the queue.
   std::shared_ptr<State> state_;

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fsdp_backend as fb
+from chaos.injection import no_more_heap
 from harness import ALL_PATHS, OUR_PATHS, SMALL_STAGING, each, on_ranks, reference
 from harness.calls import COLLECTIVES, SHARDED, AllGather, Entry, ReduceScatter, ahead_of_peers
 from harness.data import assert_all_same, assert_same
@@ -222,3 +223,13 @@ def test_a_callback_may_wait_for_a_later_call(rank):
         chained.wait()
     for call in calls:
         call.verify()
+
+
+@pytest.mark.host_only("CUDA calls need no thread")
+@on_ranks(2, fresh=True)
+def test_a_rank_that_can_start_no_thread_makes_the_call_itself(rank):
+    ReduceScatter(rank, Entry((50,))).check()
+    call = ReduceScatter(rank, Entry((50,)), seed=1)
+    with rank.expect(reduce_scatter=1), no_more_heap():  # a thread's stack is such memory
+        assert call.issue(async_op=True).is_completed()
+    call.verify()
