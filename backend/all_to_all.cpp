@@ -14,7 +14,11 @@ WorkPtr Engine::run(Exchange exchange, Timing timing) {
 }
 
 void Engine::execute(const Exchange& exchange, std::chrono::milliseconds timeout) {
-  const auto stockReason = whyStock();
+  auto stockReason = whyStock();
+  if (!stockReason && spansNodes()) {
+    announce(kAllToAllName);
+    stockReason = "the group spans nodes";
+  }
   const bool ours = !stockReason && device_.is_cpu();
   // Only counted: no option makes an all-to-all raise for its path.
   if (stockReason && !stockReason->empty() && device_.is_cpu()) {

@@ -19,6 +19,25 @@ at::Tensor widened(const at::Tensor& values) {
   return values.to(values.is_complex() ? at::kComplexDouble : at::kDouble);
 }
 
+struct Format {
+  template <class Float>
+  static Format of() {
+    using Limits = std::numeric_limits<Float>;
+    return {Limits::epsilon(), Limits::denorm_min(), Limits::max()};
+  }
+
+  double epsilon;
+  double least;
+  double largest;
+};
+
+// Sums in any other dtype travel in fp32.
+Format formatOf(at::ScalarType type) {
+  if (type == at::kHalf) return Format::of<at::Half>();
+  if (type == at::kBFloat16) return Format::of<at::BFloat16>();
+  return type == at::kDouble ? Format::of<double>() : Format::of<float>();
+}
+
 std::string shortestText(double number) {
   if (std::isnan(number)) return "nan";  // whatever its sign
   std::array<char, 32> text{};
@@ -65,6 +84,14 @@ at::Tensor differences(const at::Tensor& ours, const ReferenceSum& sum, at::Scal
   at::Tensor slack = (sum.magnitude * epsilon + underflow) * roundings;
   // Some releases cast fp64 to 16 bits by way of fp32.
   if (wide && ours.itemsize() < 4) slack += sum.magnitude * Single::epsilon();
+  double largest = wide ? Double::max() : Single::max();
+  if (sum.nodes > 1) {
+    // Each node's sum is rounded, and NCCL rounds again at every hop.
+    const Format travelling = formatOf(ours.scalar_type());
+    const double perRounding = travelling.least * (1 + std::abs(sum.scale));
+    slack += (sum.magnitude * travelling.epsilon + perRounding) * (sum.nodes + 1);
+    largest = std::min(largest, travelling.largest);
+  }
 
   // Rounding keeps order, so the rounded ends enclose the result, also where the dtype overflows.
   const at::Tensor low = widened((sum.value - slack).to(ours.scalar_type()));
@@ -73,7 +100,7 @@ at::Tensor differences(const at::Tensor& ours, const ReferenceSum& sum, at::Scal
   const at::Tensor wrong = at::where(value.isnan(), ~(low.isnan() | high.isnan()),
                                      sum.value.isnan() | value.lt(low) | value.gt(high));
   // Whether a partial sum overflows depends on the order.
-  return wrong & sum.peak.le((wide ? Double::max() : Single::max()) / 2);
+  return wrong & sum.peak.le(largest / 2);
 }
 
 std::string describeDifference(const at::Tensor& output, int64_t position,

@@ -23,6 +23,7 @@ struct ReferenceSum {
   at::Tensor magnitude;
   double scale;
   int terms;
+  int nodes;  // if there are several, their sums have travelled in a type no narrower than `ours`
 };
 
 // Which elements of `ours` no order of summing in `sumType`, and then rounding, could have given.

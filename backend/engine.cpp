@@ -12,14 +12,6 @@ namespace fsdp {
 namespace {
 
 constexpr std::string_view kRefused = "a collective that failed on its own arguments";
-// The ranks have only just met, so a self-test that takes longer than this is stuck.
-constexpr std::chrono::milliseconds kSelfTestTimeout = std::chrono::seconds(60);
-
-RoutePolicy policyOf(const Settings& settings) {
-  if (settings.path == PathChoice::Staged) return RoutePolicy::Staged;
-  if (settings.path == PathChoice::Direct) return RoutePolicy::Direct;
-  return settings.strict ? RoutePolicy::NoFallback : RoutePolicy::Any;
-}
 
 }  // namespace
 
@@ -68,7 +60,7 @@ void Engine::execute(const Request& request) {
   Call call;
   prepareOrRefuse(!stockReason, [&] {
     if (ours && checkedCalls_ < group_.settings.verify && canVerifyOn(device_)) {
-      verification.emplace(request, *stock_);
+      verification.emplace(request, *stock_, node_.count);
     }
     lowering = std::make_unique<Lowering>(request, group_.rank, group_.size);
     if (!stockReason) call = lowering->call();
@@ -102,7 +94,8 @@ void Engine::prepareOrRefuse(bool onChannel, c10::function_ref<void()> prepare) 
 Engine::Finished Engine::counterFor(std::string_view name) {
   return [&report = group_.report, name](const Outcome& outcome) {
     const bool staged = outcome.route == Route::Staged;
-    report.countCall(name, staged ? Report::kStaged : Report::kDirect, outcome.bytesSent);
+    const std::string_view withinNode = staged ? Report::kStaged : Report::kDirect;
+    report.countCall(name, outcome.acrossNodes ? Report::kNetwork : withinNode, outcome.bytesSent);
     if (!outcome.fallbackReason.empty()) report.countFallback(name, outcome.fallbackReason);
   };
 }
@@ -121,50 +114,6 @@ std::optional<std::string> Engine::whyStock() {
   if (group_.settings.path == PathChoice::Stock) return std::string();
   if (auto reason = whyNotNow()) return reason;
   return channelIsUsable() ? std::nullopt : std::optional(whyUnavailable_);
-}
-
-bool Engine::channelIsUsable() {
-  if (openingError_) std::rethrow_exception(openingError_);
-  if (std::exchange(triedToOpen_, true)) return channel_ != nullptr;
-  try {
-    open();
-  } catch (const Unavailable& error) {
-    closeChannel();
-    whyUnavailable_ = error.what();
-    if (group_.rank == 0 && !group_.settings.strict) {
-      TORCH_WARN("fsdp: a group's ", c10::DeviceTypeName(device_.type()),
-                 " collectives go to the stock backend: ", whyUnavailable_);
-    }
-  } catch (const std::exception&) {
-    closeChannel();
-    openingError_ = std::current_exception();
-    throw;
-  }
-  return channel_ != nullptr;
-}
-
-void Engine::open() {
-  if (group_.size > limits_.ranks) {
-    throw Unavailable(concat("the group has more than ", limits_.ranks, " ranks"));
-  }
-  const auto staging = static_cast<size_t>(group_.settings.stagingSize);
-  auto opened = openChannel({staging != 0 ? staging : limits_.defaultStagingBytes});
-  {
-    const std::lock_guard lock(channelMutex_);
-    channel_ = std::move(opened);
-  }
-  rendezvous_.allSucceed([&] {
-    std::string fault;
-    try {
-      withTimeout(std::min(timeout_.load(), kSelfTestTimeout), [&] { fault = testChannel(); });
-    } catch (const GroupFailure& error) {
-      fault = concat("the self-test failed: ", error.what());
-    }
-    if (!fault.empty()) throw Unavailable(fault);
-    return fault;
-  });
-  channel_->setPolicy(policyOf(group_.settings));
-  group_.report.stagingBytes += channel_->stagingBytes();
 }
 
 void Engine::withTimeout(std::chrono::milliseconds timeout, const std::function<void()>& body) {
@@ -230,6 +179,7 @@ std::shared_ptr<Channel> Engine::sharedChannel() {
 }
 
 void Engine::closeChannel() {
+  closeNetwork();
   std::shared_ptr<Channel> closing;  // outlives the lock, as it may wait for the device
   const std::lock_guard lock(channelMutex_);
   closing.swap(channel_);

@@ -8,6 +8,7 @@
 #include "backend/request.hpp"
 #include "backend/split_check.hpp"
 #include "coalescing/channel.hpp"
+#include "symm_mem/node.hpp"
 
 namespace fsdp {
 
@@ -60,15 +61,19 @@ class Engine {
  protected:
   using Finished = std::function<void(const Outcome&)>;
   struct Limits {
-    int ranks;
+    size_t ranks;  // in a node
     size_t defaultStagingBytes;
   };
 
   Engine(Group& group, BackendPtr stock, BackendPtr gloo, at::Device device, Limits limits);
 
   virtual WorkPtr submit(Job job) = 0;
-  // These run in a job. The first is collective, and throws Unavailable on all ranks alike.
-  virtual std::shared_ptr<Channel> openChannel(const ChannelSettings& settings) = 0;
+  // These run in a job. The first is collective over the node's ranks and the second over the
+  // group's, and each throws Unavailable on all of those alike. The second returns its staging.
+  virtual std::shared_ptr<Channel> openChannel(Rendezvous& node,
+                                               const ChannelSettings& settings) = 0;
+  virtual size_t openNetwork() = 0;
+  virtual void closeNetwork() = 0;
   virtual std::string testChannel() = 0;
   virtual void runOnChannel(const Call& call, Finished finished) = 0;
   virtual size_t pair(const std::vector<PeerPools::Buffer>& buffers) = 0;
@@ -85,6 +90,8 @@ class Engine {
   void closeChannel();
   // Runs `body` with this timeout in place of the group's.
   void withTimeout(std::chrono::milliseconds timeout, const std::function<void()>& body);
+  // Then the channel is the node's, and the engine runs each call on two levels.
+  bool spansNodes() const { return node_.count > 1; }
   bool hasTriedToOpen() const { return triedToOpen_; }
   void abortWaits() { patience_->aborted = true; }
 
@@ -96,6 +103,7 @@ class Engine {
  private:
   bool channelIsUsable();
   void open();
+  void requireFitNodes() const;
   void execute(const Request& request);
   void execute(const Exchange& exchange, std::chrono::milliseconds timeout);
   void exchangeOnStock(const LoweredExchange& lowered, bool hasChannel,
@@ -119,6 +127,8 @@ class Engine {
 
  protected:
   Rendezvous rendezvous_;
+  Node node_;
+  std::optional<Rendezvous> nodeRendezvous_;
   std::shared_ptr<Channel> channel_;
 };
 

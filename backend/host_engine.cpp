@@ -3,7 +3,8 @@
 #include "backend/engine.hpp"
 #include "backend/host_queue.hpp"
 #include "backend/self_test.hpp"
-#include "coalescing/host/channel.hpp"
+#include "coalescing/network/host_network.hpp"
+#include "symm_mem/host_provider.hpp"
 
 namespace fsdp {
 namespace {
@@ -13,8 +14,7 @@ constexpr int64_t kSelfTestElements = 1001;
 class HostEngine final : public Engine {
  public:
   HostEngine(Group& group, const BackendPtr& gloo)
-      : Engine(group, gloo, gloo, at::kCPU, {kMaxRanks, kHostStagingBytes}),
-        queue_(group.rank) {}
+      : Engine(group, gloo, gloo, at::kCPU, {kMaxRanks, kHostStagingBytes}), queue_(group.rank) {}
   ~HostEngine() override { shutdown(); }
 
   WorkPtr delegate(Delegation delegation) override {
@@ -50,18 +50,28 @@ class HostEngine final : public Engine {
     return queue_.submit(std::move(job));
   }
 
-  std::shared_ptr<Channel> openChannel(const ChannelSettings& settings) override {
-    return std::make_shared<HostChannel>(rendezvous_, poolOn(device_), settings);
+  std::shared_ptr<Channel> openChannel(Rendezvous& node, const ChannelSettings& settings) override {
+    return std::make_shared<HostChannel>(node, poolOn(device_), settings);
   }
+
+  size_t openNetwork() override {
+    network_ = std::make_unique<HostNetwork>(rendezvous_, node_, channel(), openHostMessenger);
+    return network_->stagingBytes();
+  }
+
+  void closeNetwork() override { network_.reset(); }
+
+  Outcome runCall(const Call& call) { return network_ ? network_->run(call) : channel().run(call); }
 
   std::string testChannel() override {
     return selfTest(device_, group_.rank, group_.size, kSelfTestElements,
-                    [&](const Call& call) { channel().run(call); });
+                    [&](const Call& call) { runCall(call); });
   }
 
-  void runOnChannel(const Call& call, Finished finished) override { finished(channel().run(call)); }
+  void runOnChannel(const Call& call, Finished finished) override { finished(runCall(call)); }
 
   size_t pair(const std::vector<PeerPools::Buffer>& buffers) override {
+    if (network_) announce("register");
     return channel().pair(buffers);
   }
 
@@ -69,6 +79,7 @@ class HostEngine final : public Engine {
     splitCheck_.run(splits, rendezvous_.patience().timeout);
   }
 
+  std::unique_ptr<HostNetwork> network_;
   HostQueue queue_;
 };
 

@@ -17,7 +17,7 @@ std::string selfTest(at::Device device, int rank, int ranks, int64_t shardElemen
   const at::Tensor gathered = at::zeros_like(pattern);
 
   Request scatter{Collective::ReduceScatter};
-  scatter.items = pairUp({shard}, Tensors{(pattern + rank).to(at::kBFloat16)});
+  scatter.items = pairUp({shard}, Tensors{(pattern + rank % kPeriod).to(at::kBFloat16)});
   scatter.items[0].scale.number = kScale;
   run(Lowering(scatter, rank, ranks).call());
 
@@ -25,7 +25,9 @@ std::string selfTest(at::Device device, int rank, int ranks, int64_t shardElemen
   gather.items = pairUp({shard}, Tensors{gathered});
   run(Lowering(gather, rank, ranks).call());
 
-  const at::Tensor expected = (pattern * ranks + ranks * (ranks - 1) / 2) * kScale;
+  int64_t offsets = 0;
+  for (int peer = 0; peer < ranks; ++peer) offsets += peer % kPeriod;
+  const at::Tensor expected = (pattern * ranks + offsets) * kScale;
   if (!shard.equal(expected.narrow(0, rank * shardElements, shardElements))) {
     return "the self-test's reduce-scatter gave wrong values";
   }

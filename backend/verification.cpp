@@ -146,7 +146,7 @@ struct ItemCheck {
       value += old;
       magnitude += finiteSize(old);
     }
-    return {value, at::maximum(totals[1], magnitude), magnitude, scale, stock.getSize()};
+    return {value, at::maximum(totals[1], magnitude), magnitude, scale, stock.getSize(), nodes};
   }
 
   const Request& call;  // without items
@@ -154,6 +154,7 @@ struct ItemCheck {
   Item before;
   const Item& after;
   c10d::Backend& stock;
+  int nodes;
 };
 
 std::vector<std::string> everyones(const std::string& text, at::Device device,
@@ -191,8 +192,12 @@ bool canVerifyOn(at::Device device) {
          !isCapturing(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device));
 }
 
-Verification::Verification(const Request& request, c10d::Backend& stock)
-    : request_(request), stock_(stock), before_(request.items), factor_(request.factor()) {
+Verification::Verification(const Request& request, c10d::Backend& stock, int nodes)
+    : request_(request),
+      stock_(stock),
+      nodes_(nodes),
+      before_(request.items),
+      factor_(request.factor()) {
   factor_.tensor = copyOf(factor_.tensor);
   for (Item& item : before_) {
     item.scale.tensor = copyOf(item.scale.tensor);
@@ -208,7 +213,8 @@ std::string Verification::firstDifference() {
   const char* list = call.collective == Collective::AllReduce ? "tensors" : "outputs";
   std::string first;
   for (size_t index = 0; index < before_.size(); ++index) {
-    ItemCheck check{call, factor_, std::move(before_[index]), request_.items[index], stock_};
+    ItemCheck check{call,   factor_, std::move(before_[index]), request_.items[index],
+                    stock_, nodes_};
     const bool rounds = sums && !at::isIntegralType(check.after.full[0].scalar_type(), true);
     const std::string found = rounds ? check.withinRounding() : check.exactly();
     if (first.empty() && !found.empty()) first = c10::str(list, '[', index, ']', found);

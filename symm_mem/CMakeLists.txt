@@ -6,7 +6,8 @@ target_include_directories(fsdp_symm_mem PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(fsdp_symm_mem PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(FSDP_HAS_UCX)
-  target_sources(fsdp_symm_mem PRIVATE ucx/library.cpp ucx/provider.cpp)
+  target_sources(fsdp_symm_mem PRIVATE
+    ucx/library.cpp ucx/messenger.cpp ucx/provider.cpp ucx/worker.cpp)
   target_include_directories(fsdp_symm_mem SYSTEM PRIVATE "${UCX_INCLUDE_DIR}")
 else()
   target_sources(fsdp_symm_mem PRIVATE ucx/absent.cpp)

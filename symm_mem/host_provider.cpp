@@ -5,6 +5,7 @@
 
 #include "symm_mem/error.hpp"
 #include "symm_mem/memfd_provider.hpp"
+#include "symm_mem/ucx/messenger.hpp"
 #include "symm_mem/ucx/provider.hpp"
 
 namespace fsdp {
@@ -41,6 +42,10 @@ HostProvider choose() {
 
 void setUcxDirectory(std::string directory) {
   ucxDirectory() = std::move(directory);
+}
+
+std::unique_ptr<Messenger> openHostMessenger() {
+  return openUcxMessenger(ucxDirectory());
 }
 
 const HostProvider& hostProvider() {

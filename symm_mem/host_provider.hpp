@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "symm_mem/messenger.hpp"
 #include "symm_mem/window.hpp"
 
 namespace fsdp {
@@ -17,5 +18,8 @@ void setUcxDirectory(std::string directory);
 
 // Chosen at the first call, and never destroyed: tensors may outlive static destructors.
 const HostProvider& hostProvider();
+
+// Throws Unavailable.
+std::unique_ptr<Messenger> openHostMessenger();
 
 }  // namespace fsdp

@@ -11,4 +11,10 @@ class MemfdProvider : public Provider {
   std::unique_ptr<Mapping> map(const std::string& handle) override;
 };
 
+// One for the process. It has no state.
+inline Provider& memfdProvider() {
+  static MemfdProvider provider;
+  return provider;
+}
+
 }  // namespace fsdp

@@ -67,25 +67,29 @@ std::optional<std::string> CudaEngine::whyNotNow() {
   return "a CUDA graph is being captured before the group's first eager call";
 }
 
-std::shared_ptr<Channel> CudaEngine::openChannel(const ChannelSettings& settings) {
+std::shared_ptr<Channel> CudaEngine::openChannel(Rendezvous& node,
+                                                 const ChannelSettings& settings) {
   // A first collective starts NCCL's communicator, and later point-to-point calls among some of the
   // ranks rely on that. It also puts us behind any delegated calls so far.
   Tensors token{at::zeros({1}, at::TensorOptions(device_).dtype(at::kFloat))};
   await(stock_->allreduce(token, blocking<c10d::AllreduceOptions>()));
 
-  rendezvous_.allSucceed([&] {
+  node.allSucceed([&] {
     gpuAt(device_.index());
     return std::string();
   });
-  static MemfdProvider hostMemory;
   DeviceSettings deviceSettings{settings};
   deviceSettings.smLimit = group_.settings.smLimit;
   deviceSettings.onFailure = [this](const std::string& message) { onFailure(message); };
-  auto opened = DeviceChannel::open(rendezvous_, poolOn(device_), hostMemory,
+  auto opened = DeviceChannel::open(node, poolOn(device_), memfdProvider(),
                                     gpuAt(device_.index()).device, deviceSettings);
   // The self-test's short timeout must not count the work that was queued before it.
   queue_.currentStream().synchronize();
   return opened;
+}
+
+size_t CudaEngine::openNetwork() {
+  throw Unavailable(concat("the group spans ", node_.count, " nodes"));
 }
 
 std::string CudaEngine::testChannel() {

@@ -27,7 +27,9 @@ class CudaEngine final : public Engine {
  private:
   DeviceChannel& channel();
   WorkPtr submit(Job job) override;
-  std::shared_ptr<Channel> openChannel(const ChannelSettings& settings) override;
+  std::shared_ptr<Channel> openChannel(Rendezvous& node, const ChannelSettings& settings) override;
+  size_t openNetwork() override;
+  void closeNetwork() override {}
   std::string testChannel() override;
   void runOnChannel(const Call& call, Finished finished) override;
   size_t pair(const std::vector<PeerPools::Buffer>& buffers) override;

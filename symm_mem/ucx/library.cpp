@@ -37,8 +37,10 @@ void* load(const std::string& directory) {
   // Loading installed signal handlers, which would take over from Python's and the launcher's.
   lookUp<void()>(library, "ucs_debug_disable_signals")();
   // The GPU and network modules would open devices and hook their allocators.
-  lookUp<ucs_status_t(const char*, const char*)>(library, "ucs_global_opts_set_value")("MODULES",
-                                                                                       "none");
+  if (std::getenv("UCX_MODULES") == nullptr) {
+    lookUp<ucs_status_t(const char*, const char*)>(library, "ucs_global_opts_set_value")("MODULES",
+                                                                                         "none");
+  }
   return library;
 }
 

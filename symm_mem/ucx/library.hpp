@@ -18,6 +18,16 @@ namespace fsdp {
   X(ucp_worker_get_address)     \
   X(ucp_worker_release_address) \
   X(ucp_ep_create)              \
+  X(ucp_ep_close_nbx)           \
+  X(ucp_worker_progress)        \
+  X(ucp_worker_get_efd)         \
+  X(ucp_worker_arm)             \
+  X(ucp_tag_send_nbx)           \
+  X(ucp_tag_recv_nbx)           \
+  X(ucp_tag_recv_request_test)  \
+  X(ucp_request_check_status)   \
+  X(ucp_request_cancel)         \
+  X(ucp_request_free)           \
   X(ucp_mem_map)                \
   X(ucp_mem_unmap)              \
   X(ucp_mem_query)              \

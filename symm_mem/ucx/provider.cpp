@@ -1,21 +1,29 @@
 #include "symm_mem/ucx/provider.hpp"
 
-#include <functional>
+#include <filesystem>
 #include <map>
 #include <mutex>
 
 #include "symm_mem/record.hpp"
-#include "symm_mem/ucx/library.hpp"
+#include "symm_mem/ucx/worker.hpp"
 
 namespace fsdp {
 namespace {
 
-// All that we use is this old. Asking for our headers' version makes an older library warn.
-constexpr unsigned kLeastMinorVersion = 10;
 constexpr const char* kName = "UCX";
 
-template <class Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::function<void(Handle)>>;
+// POSIX segments only: System V ones may be open to the owner's group, and heap memory cannot be
+// mapped at all. We send no messages, and the default receive buffers would take 4 MiB of /dev/shm.
+std::vector<UcxSetting> settingsForWindows() {
+  return {{"TLS", "posix"}, {"ALLOC_PRIO", "md:posix"}, {"MM_SEG_SIZE", "256", false}};
+}
+
+// UCX finds a segment by its owner's process number, and prints an error where it cannot.
+std::string nameOfNamespaces() {
+  std::error_code unknown;
+  return concat(std::filesystem::read_symlink("/proc/self/ns/pid", unknown),
+                std::filesystem::read_symlink("/proc/self/ns/ipc", unknown));
+}
 
 // Keeps alive the UCX object behind the memory: our own segment, or the key to a peer's.
 class UcxMapping : public Mapping {
@@ -31,10 +39,8 @@ class UcxMapping : public Mapping {
 
 class UcxProvider : public Provider {
  public:
-  explicit UcxProvider(const std::string& directory) : ucx_(directory) {
-    openContext();
-    openWorker();
-  }
+  explicit UcxProvider(const std::string& directory)
+      : ucx_(directory), worker_(ucx_, UCP_FEATURE_RMA, settingsForWindows()) {}
 
   Window allocate(size_t bytes) override {
     const std::lock_guard lock(mutex_);
@@ -43,25 +49,26 @@ class UcxProvider : public Provider {
     request.length = bytes;
     request.flags = UCP_MEM_MAP_ALLOCATE;
     ucp_mem_h segment = nullptr;
-    ucx_.check(ucx_.ucp_mem_map(context_.get(), &request, &segment),
+    ucx_.check(ucx_.ucp_mem_map(worker_.context.get(), &request, &segment),
                "/dev/shm may be full, as ucp_mem_map");
     std::shared_ptr<void> owner(segment, [this](ucp_mem_h unused) {
       const std::lock_guard unmapping(mutex_);
-      ucx_.ucp_mem_unmap(context_.get(), unused);
+      ucx_.ucp_mem_unmap(worker_.context.get(), unused);
     });
 
     ucp_mem_attr_t actual{};
     actual.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS;
     ucx_.check(ucx_.ucp_mem_query(segment, &actual), "ucp_mem_query");
-    std::string handle = joinFields({kName, workerAddress_, packKey(segment),
+    std::string handle = joinFields({kName, worker_.address, packKey(segment),
                                      std::to_string(reinterpret_cast<uintptr_t>(actual.address)),
-                                     std::to_string(bytes)});
+                                     std::to_string(bytes), nameOfNamespaces()});
     return {std::make_unique<UcxMapping>(std::move(owner), actual.address, bytes),
             std::move(handle)};
   }
 
   std::unique_ptr<Mapping> map(const std::string& handle) override {
-    const auto fields = splitHandle(handle, kName, 5);
+    const auto fields = splitHandle(handle, kName, 6);
+    if (fields[5] != nameOfNamespaces()) throw Unavailable("it is in another PID or IPC namespace");
     const std::lock_guard lock(mutex_);
     ucp_rkey_h key = nullptr;
     ucx_.check(ucx_.ucp_ep_rkey_unpack(endpointTo(fields[1]), fields[2].data(), &key),
@@ -77,47 +84,11 @@ class UcxProvider : public Provider {
   }
 
  private:
-  void openContext() {
-    ucp_config_t* read = nullptr;
-    ucx_.check(ucx_.ucp_config_read(nullptr, nullptr, &read), "ucp_config_read");
-    const Owned<ucp_config_t*> config(read, ucx_.ucp_config_release);
-    // POSIX segments only: System V ones may be open to the owner's group, and heap memory
-    // cannot be mapped at all.
-    ucx_.check(ucx_.ucp_config_modify(read, "TLS", "posix"), "setting UCX's TLS");
-    ucx_.check(ucx_.ucp_config_modify(read, "ALLOC_PRIO", "md:posix"), "setting UCX's ALLOC_PRIO");
-    // The cache would hook mmap. Releases that lack the setting have no such cache.
-    ucx_.ucp_config_modify(read, "RCACHE_ENABLE", "n");
-    // We send no messages, and the default receive buffers would take 4 MiB of /dev/shm.
-    ucx_.ucp_config_modify(read, "MM_SEG_SIZE", "256");
-
-    ucp_params_t features{};
-    features.field_mask = UCP_PARAM_FIELD_FEATURES;
-    features.features = UCP_FEATURE_RMA;
-    ucp_context_h context = nullptr;
-    ucx_.check(ucx_.ucp_init_version(UCP_API_MAJOR, kLeastMinorVersion, &features, read, &context),
-               "ucp_init");
-    context_ = {context, ucx_.ucp_cleanup};
-  }
-
-  void openWorker() {
-    ucp_worker_params_t mode{};
-    mode.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
-    mode.thread_mode = UCS_THREAD_MODE_SERIALIZED;
-    ucp_worker_h worker = nullptr;
-    ucx_.check(ucx_.ucp_worker_create(context_.get(), &mode, &worker), "ucp_worker_create");
-    worker_ = {worker, ucx_.ucp_worker_destroy};
-
-    ucp_address_t* address = nullptr;
-    size_t length = 0;
-    ucx_.check(ucx_.ucp_worker_get_address(worker, &address, &length), "ucp_worker_get_address");
-    workerAddress_.assign(reinterpret_cast<const char*>(address), length);
-    ucx_.ucp_worker_release_address(worker, address);
-  }
-
   std::string packKey(ucp_mem_h segment) const {
     void* packed = nullptr;
     size_t length = 0;
-    ucx_.check(ucx_.ucp_rkey_pack(context_.get(), segment, &packed, &length), "ucp_rkey_pack");
+    ucx_.check(ucx_.ucp_rkey_pack(worker_.context.get(), segment, &packed, &length),
+               "ucp_rkey_pack");
     const Owned<void*> owner(packed, ucx_.ucp_rkey_buffer_release);
     return {static_cast<const char*>(packed), length};
   }
@@ -131,7 +102,7 @@ class UcxProvider : public Provider {
     target.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
     target.address = reinterpret_cast<const ucp_address_t*>(address.data());
     ucp_ep_h endpoint = nullptr;
-    ucx_.check(ucx_.ucp_ep_create(worker_.get(), &target, &endpoint),
+    ucx_.check(ucx_.ucp_ep_create(worker_.handle.get(), &target, &endpoint),
                "it may be on another node, as ucp_ep_create");
     return endpoints_[address] = endpoint;
   }
@@ -139,9 +110,7 @@ class UcxProvider : public Provider {
   UcxLibrary ucx_;
   // A worker takes one thread at a time. Recursive, as a failed call releases what it had made.
   std::recursive_mutex mutex_;
-  Owned<ucp_context_h> context_;
-  Owned<ucp_worker_h> worker_;
-  std::string workerAddress_;
+  UcxWorker worker_;
   std::map<std::string, ucp_ep_h> endpoints_;
 };
 

@@ -1,0 +1,210 @@
+#include "coalescing/network/rail.hpp"
+
+#include <poll.h>
+#include <pthread.h>
+
+#include <algorithm>
+
+#include "symm_mem/record.hpp"
+
+namespace fsdp {
+namespace {
+
+constexpr int kNoticeLane = Rail::kLanes;
+constexpr std::chrono::milliseconds kHealthInterval{50};
+// As long as an answer over TCP takes. Sleeping sooner would add a wake-up to every hop.
+constexpr std::chrono::microseconds kYielding{200};
+// A peer that leaves because of another's fault is not the cause, so wait for word of that.
+constexpr std::chrono::milliseconds kLossGrace{300};
+constexpr std::chrono::milliseconds kNoticePatience{300};
+
+using Texts = std::vector<std::string>;
+
+void awaitReadable(int descriptor) {
+  pollfd events{.fd = descriptor, .events = POLLIN, .revents = 0};
+  if (descriptor >= 0) poll(&events, 1, kHealthInterval.count());
+}
+
+Texts shareWithinRails(const Texts& values) {
+  std::vector<Texts> rails;
+  for (const std::string& value : values) {
+    const Texts fields = splitFields(value);
+    const size_t place = std::stoul(fields.at(0));
+    const size_t node = std::stoul(fields.at(1));
+    rails.resize(std::max(rails.size(), place + 1));
+    rails[place].resize(std::max(rails[place].size(), node + 1));
+    rails[place][node] = fields.at(2);
+  }
+  Texts answers;
+  for (const std::string& value : values) {
+    answers.push_back(joinFields(rails[std::stoul(splitFields(value)[0])]));
+  }
+  return answers;
+}
+
+}  // namespace
+
+Rail::Rail(Rendezvous& group, const Node& node, Board& board,
+           const std::function<std::unique_ptr<Messenger>()>& openMessenger)
+    : group_(group), board_(board) {
+  const auto introduce = [&] {
+    messenger_ = openMessenger();
+    const auto place = std::ranges::find(node.members, group.rank()) - node.members.begin();
+    return joinFields({std::to_string(place), std::to_string(node.index),
+                       joinFields({std::to_string(group.rank()), messenger_->address()})});
+  };
+  const Texts members = splitFields(group.decide(introduce, shareWithinRails));
+  // From the next node on, so that not all turn to the same one at once.
+  for (int step = 1; step < node.count; ++step) {
+    const int other = (node.index + step) % node.count;
+    peers_.push_back({other, std::stoi(splitFields(members.at(other)).at(0)), {}});
+  }
+  group.decide([&] {
+    Texts addresses;
+    for (const std::string& member : members) addresses.push_back(splitFields(member).at(1));
+    messenger_->connect(node.index, addresses);
+    return std::string();
+  });
+  for (Peer& peer : peers_) {
+    messenger_->receive(peer.node, kNoticeLane, {std::as_writable_bytes(std::span(peer.notice))});
+  }
+  thread_ = std::thread([this] { serve(); });
+}
+
+Rail::~Rail() {
+  passOnFailure();
+  {
+    const std::lock_guard lock(mutex_);
+    closing_ = true;
+  }
+  wanted_.notify_one();
+  thread_.join();
+}
+
+void Rail::begin(int lane, const SpansOf& outgoing, const SpansOf& incoming) {
+  const std::lock_guard lock(mutex_);
+  begun_[lane] = Clock::now();
+  for (const Peer& peer : peers_) {
+    if (const auto spans = incoming(peer.node); !spans.empty()) {
+      messenger_->receive(peer.node, lane, spans);
+    }
+    if (const auto spans = outgoing(peer.node); !spans.empty()) {
+      messenger_->send(peer.node, lane, spans);
+    }
+  }
+}
+
+void Rail::driveMeanwhile() {
+  {
+    const std::lock_guard lock(mutex_);
+    driving_ = true;
+  }
+  wanted_.notify_one();
+}
+
+void Rail::finish(int lane, const std::string& title) {
+  // Held throughout, or the other thread could take the event that this one sleeps on.
+  const std::lock_guard lock(mutex_);
+  driving_ = false;
+  for (auto lastMoved = Clock::now();;) {
+    const bool moved = progress();
+    const auto awaited = awaitedOn(lane);
+    if (awaited.empty()) break;
+    const auto now = Clock::now();
+    if (moved) lastMoved = now;
+    if (now - lastMoved < kYielding) {
+      if (!moved) std::this_thread::yield();
+      continue;
+    }
+    swapNotices();
+    if (const std::string reason = whyStuck(awaited, now - begun_[lane], title); !reason.empty()) {
+      board_.fail(reason);
+    }
+    board_.throwIfFailed();
+    awaitReadable(messenger_->arm());
+  }
+  firstLoss_.reset();
+}
+
+std::vector<const Rail::Peer*> Rail::awaitedOn(int lane) {
+  std::vector<const Peer*> awaited;
+  for (const Peer& peer : peers_) {
+    const bool sending = messenger_->isSending(peer.node, lane);
+    if (messenger_->isReceiving(peer.node, lane) || sending) awaited.push_back(&peer);
+  }
+  return awaited;
+}
+
+std::string Rail::whyStuck(const std::vector<const Peer*>& awaited, Clock::duration waited,
+                           const std::string& title) {
+  const std::string self = group_.nameOf(group_.rank());
+  if (group_.patience().aborted) return self + " aborted the group";
+  std::vector<int> ranks;
+  for (const Peer* peer : awaited) {
+    ranks.push_back(peer->rank);
+    const std::string loss = messenger_->whyLost(peer->node);
+    if (loss.empty()) continue;
+    firstLoss_ = firstLoss_.value_or(Clock::now());
+    if (Clock::now() - *firstLoss_ < kLossGrace) continue;
+    return concat(group_.nameOf(peer->rank), " has ended or cannot be reached (", loss, "), while ",
+                  self, " waited for it in ", title);
+  }
+  const auto timeout = group_.patience().timeout.load();
+  if (waited < timeout) return {};
+  std::ranges::sort(ranks);
+  return concat(self, " timed out after ", timeout.count(), " ms waiting for ",
+                group_.namesOf(ranks), " across the network in ", title);
+}
+
+bool Rail::progress() {
+  bool moved = false;
+  while (messenger_->progress()) moved = true;
+  return moved;
+}
+
+void Rail::swapNotices() {
+  for (Peer& peer : peers_) {
+    if (board_.failed() || messenger_->isReceiving(peer.node, kNoticeLane)) continue;
+    peer.notice.back() = '\0';
+    board_.fail(peer.notice.data());
+  }
+  if (!board_.failed() || told_) return;
+  told_ = Clock::now();
+  board_.failure().copy(ownNotice_.data(), ownNotice_.size());
+  for (const Peer& peer : peers_) {
+    messenger_->send(peer.node, kNoticeLane, {std::as_writable_bytes(std::span(ownNotice_))});
+  }
+}
+
+void Rail::passOnFailure() {
+  if (!board_.failed()) return;
+  const std::lock_guard lock(mutex_);
+  const auto isUntold = [&](const Peer& peer) {
+    return messenger_->isSending(peer.node, kNoticeLane) && messenger_->whyLost(peer.node).empty();
+  };
+  swapNotices();
+  for (progress(); std::ranges::any_of(peers_, isUntold); progress()) {
+    if (Clock::now() > told_.value_or(Clock::time_point()) + kNoticePatience) return;
+    awaitReadable(messenger_->arm());
+  }
+}
+
+// Between calls too: a peer's transfer may need our answer, and failures must travel.
+void Rail::serve() {
+  pthread_setname_np(pthread_self(), "fsdp_rail");
+  std::unique_lock lock(mutex_);
+  while (!closing_) {
+    progress();
+    swapNotices();
+    if (!driving_ || board_.failed()) {
+      wanted_.wait_for(lock, kHealthInterval);
+      continue;
+    }
+    const int descriptor = messenger_->arm();
+    lock.unlock();
+    awaitReadable(descriptor);
+    lock.lock();
+  }
+}
+
+}  // namespace fsdp
