@@ -25,7 +25,7 @@ endfunction()
 fsdp_add_test(symm_mem_tests
   symm_mem/board_test.cpp symm_mem/descriptor_exchange_test.cpp symm_mem/host_signal_test.cpp
   symm_mem/peer_pools_test.cpp symm_mem/pool_test.cpp symm_mem/provider_test.cpp
-  symm_mem/rendezvous_test.cpp)
+  symm_mem/node_test.cpp symm_mem/rendezvous_test.cpp)
 if(FSDP_HAS_UCX)
   target_compile_definitions(symm_mem_tests PRIVATE
     "FSDP_UCX_DIRECTORY=\"${UCX_INCLUDE_DIR}/../lib\"")
@@ -35,6 +35,8 @@ fsdp_add_test(coalescing_tests
   coalescing/element_test.cpp coalescing/plan_test.cpp
   coalescing/host/all_to_all_test.cpp coalescing/host/channel_test.cpp
   coalescing/host/failure_test.cpp coalescing/host/policy_test.cpp coalescing/host/reduce_test.cpp)
+
+fsdp_add_test(network_tests coalescing/network/host_network_test.cpp)
 
 fsdp_add_test(checker_tests
   coalescing/checker/explorer.cpp coalescing/checker/program.cpp coalescing/interleavings_test.cpp)

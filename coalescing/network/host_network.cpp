@@ -1,6 +1,7 @@
 #include "coalescing/network/host_network.hpp"
 
 #include <map>
+#include <utility>
 
 #include "coalescing/description.hpp"
 #include "coalescing/host/reduce.hpp"

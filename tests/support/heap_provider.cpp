@@ -45,12 +45,13 @@ Window HeapProvider::allocate(size_t bytes) {
   auto& windows = registry().windows;
   windows.emplace_back(memory);
   return {std::make_unique<HeapMapping>(memory, bytes),
-          joinFields({"heap", std::to_string(windows.size() - 1), std::to_string(bytes)})};
+          joinFields({"heap", std::to_string(windows.size() - 1), std::to_string(bytes), host_})};
 }
 
 std::unique_ptr<Mapping> HeapProvider::map(const std::string& handle) {
   if (refusesToMap) throw Unavailable("mapping refused");
-  const auto fields = splitHandle(handle, "heap", 3);
+  const auto fields = splitHandle(handle, "heap", 4);
+  if (fields[3] != host_) throw Unavailable("it is on another host");
   const std::lock_guard lock(registry().mutex);
   auto memory = registry().windows.at(std::stoull(fields[1])).lock();
   if (!memory) throw Unavailable("the memory is gone");

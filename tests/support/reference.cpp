@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <span>
 
 #include "coalescing/all_reduce.hpp"
 #include "tests/support/random.hpp"
@@ -74,13 +75,11 @@ struct Values {
   }
 
   template <class Real>
-  uint64_t reduceFloats(int owner, uint64_t index) const {
+  Real combine(const std::vector<Real>& terms) const {
     const Reduction reduction = scenario.shape.reduction;
-    Real result = 0;
-    for (int rank = 0; rank < scenario.ranks; ++rank) {
-      auto term = static_cast<Real>(decodeFloat(segment.fullType, full(rank, owner, index)));
-      if (reduction == Reduction::PremulSum) term *= static_cast<Real>(scenario.factors[rank]);
-      if (rank == 0 || std::isnan(term)) {
+    Real result = terms[0];
+    for (const Real term : std::span(terms).subspan(1)) {
+      if (std::isnan(term)) {
         result = term;
       } else if (reduction == Reduction::Min || reduction == Reduction::Max) {
         result = reduction == Reduction::Min ? std::min(result, term) : std::max(result, term);
@@ -88,7 +87,40 @@ struct Values {
         result += term;
       }
     }
-    if (reduction == Reduction::Avg) result /= static_cast<Real>(scenario.ranks);
+    return reduction == Reduction::Avg ? result / static_cast<Real>(terms.size()) : result;
+  }
+
+  // Each node's result, as it is after its way to the owner.
+  template <class Real>
+  std::vector<Real> combineByNode(const std::vector<Real>& terms) const {
+    const bool scaled = (scenario.scales[tensor] != 1 || scenario.factorsInMemory) &&
+                        scenario.shape.reduction != Reduction::Avg;
+    const bool rounds =
+        segment.fullType == segment.shardType && !(segment.fullType == Scalar::F16 && scaled);
+    std::vector<std::vector<Real>> byNode(std::ranges::max(scenario.hosts) + 1);
+    for (int rank = 0; rank < scenario.ranks; ++rank) {
+      byNode[scenario.hosts[rank]].push_back(terms[rank]);
+    }
+    std::vector<Real> results;
+    for (const auto& ofNode : byNode) {
+      const Real result = combine(ofNode);
+      results.push_back(rounds ? static_cast<Real>(decodeFloat(
+                                     segment.fullType, encodeFloat(segment.fullType, result)))
+                               : result);
+    }
+    return results;
+  }
+
+  template <class Real>
+  uint64_t reduceFloats(int owner, uint64_t index) const {
+    std::vector<Real> terms(scenario.ranks);
+    for (int rank = 0; rank < scenario.ranks; ++rank) {
+      terms[rank] = static_cast<Real>(decodeFloat(segment.fullType, full(rank, owner, index)));
+      if (scenario.shape.reduction == Reduction::PremulSum) {
+        terms[rank] *= static_cast<Real>(scenario.factors[rank]);
+      }
+    }
+    Real result = combine(scenario.hosts.empty() ? terms : combineByNode(terms));
     result *= static_cast<Real>(scenario.scales[tensor]);
     if (scenario.accumulate) {
       result += static_cast<Real>(decodeFloat(segment.shardType, shard(owner, index)));

@@ -46,6 +46,7 @@ struct Scenario {
   std::vector<double> scales;   // by segment
   std::vector<double> factors;  // by rank
   std::vector<Memory> memory;   // by rank
+  std::vector<int> hosts;       // by rank, numbered as they first appear; empty for one node
   Traffic traffic;
   std::string_view trafficName = "int16";
   bool accumulate = false;
