@@ -8,6 +8,7 @@ target_compile_options(fsdp_c10d PUBLIC -Wno-missing-field-initializers)
 # Parsing PyTorch's headers takes far longer than compiling any of these files.
 target_precompile_headers(fsdp_c10d PRIVATE torch.hpp)
 add_subdirectory(activations)
+add_subdirectory(tracing)
 
 if(FSDP_HAS_CUDA)
   target_sources(fsdp_c10d PRIVATE cuda/gpu.cpp)

@@ -28,9 +28,12 @@ Tensors flatten(const std::vector<Tensors>& lists) {
 WorkPtr ProcessGroupFSDP::delegate(Delegation delegation) {
   ++collectives_;
   const Tensors& tensors = delegation.inputs.empty() ? delegation.outputs : delegation.inputs;
-  Engine& engine = engineFor(tensors.empty() ? at::kCPU : tensors[0].device());
+  const at::Device device = tensors.empty() ? at::kCPU : tensors[0].device();
+  Engine& engine = engineFor(device);
   try {
-    return block_.track(engine.delegate(std::move(delegation)));
+    return block_.track(tracer_.trace(delegation.name, delegation.inputs, delegation.outputs,
+                                      device, delegation.async,
+                                      [&] { return engine.delegate(std::move(delegation)); }));
   } catch (const std::exception&) {
     block_.abandon();
     throw;
@@ -110,7 +113,8 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
       event->block(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(cuda->device()));
     }
     group_.report.countCall("barrier", Report::kStock, 0);
-    return block_.track(nccl_->barrier(options));
+    return block_.track(tracer_.trace("barrier", {}, {}, at::kCUDA, options.asyncOp,
+                                      [&] { return nccl_->barrier(options); }));
   }
 
   // c10d sends a CPU call when no device is bound, but NCCL's users expect it to wait for the GPU.
@@ -143,6 +147,7 @@ WorkPtr ProcessGroupFSDP::pointToPoint(std::string_view name, const Tensors& ten
 
 WorkPtr ProcessGroupFSDP::send(Tensors& tensors, int destination, int tag) {
   c10d::Backend& stock = stockFor(tensors.at(0).device());
+  tracer_.tracePointToPoint(/*sends=*/true, tensors[0], destination);
   return pointToPoint("send", tensors, [&stock, tensors, destination, tag]() mutable {
     return stock.send(tensors, destination, tag);
   });
@@ -150,6 +155,7 @@ WorkPtr ProcessGroupFSDP::send(Tensors& tensors, int destination, int tag) {
 
 WorkPtr ProcessGroupFSDP::recv(Tensors& tensors, int source, int tag) {
   c10d::Backend& stock = stockFor(tensors.at(0).device());
+  tracer_.tracePointToPoint(/*sends=*/false, tensors[0], source);
   return pointToPoint("recv", tensors, [&stock, tensors, source, tag]() mutable {
     return stock.recv(tensors, source, tag);
   });

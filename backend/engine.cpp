@@ -5,6 +5,7 @@
 #include "backend/lowering.hpp"
 #include "backend/stock_path.hpp"
 #include "backend/stock_sizes.hpp"
+#include "backend/tracing/tracer.hpp"
 #include "backend/verification.hpp"
 #include "symm_mem/error.hpp"
 
@@ -92,10 +93,12 @@ void Engine::prepareOrRefuse(bool onChannel, c10::function_ref<void()> prepare) 
 }
 
 Engine::Finished Engine::counterFor(std::string_view name) {
-  return [&report = group_.report, name](const Outcome& outcome) {
+  return [&report = group_.report, name, notePath = tracing::PathNote()](const Outcome& outcome) {
     const bool staged = outcome.route == Route::Staged;
     const std::string_view withinNode = staged ? Report::kStaged : Report::kDirect;
-    report.countCall(name, outcome.acrossNodes ? Report::kNetwork : withinNode, outcome.bytesSent);
+    const std::string_view path = outcome.acrossNodes ? Report::kNetwork : withinNode;
+    notePath(path);
+    report.countCall(name, path, outcome.bytesSent);
     if (!outcome.fallbackReason.empty()) report.countFallback(name, outcome.fallbackReason);
   };
 }

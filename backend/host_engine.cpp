@@ -3,6 +3,7 @@
 #include "backend/engine.hpp"
 #include "backend/host_queue.hpp"
 #include "backend/self_test.hpp"
+#include "backend/tracing/tracer.hpp"
 #include "coalescing/network/host_network.hpp"
 #include "symm_mem/host_provider.hpp"
 
@@ -42,6 +43,7 @@ class HostEngine final : public Engine {
   HostChannel& channel() { return static_cast<HostChannel&>(*channel_); }
 
   WorkPtr submit(Job job) override {
+    tracing::traceJob(job);
     if (job.timeout > kNoTimeout) {
       job.body = [this, timeout = job.timeout, body = std::move(job.body)] {
         withTimeout(timeout, body);

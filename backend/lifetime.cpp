@@ -95,6 +95,7 @@ void ProcessGroupFSDP::setTimeout(std::chrono::milliseconds timeout) {
     const std::lock_guard lock(mutex_);
     options_.timeout = timeout;
   }
+  tracer_.setTimeout(timeout);
   forEachEngine([&](Engine& engine) { engine.setTimeout(timeout); });
   forEachStock([&](Backend& stock) { stock.setTimeout(timeout); });
 }
@@ -108,10 +109,14 @@ void ProcessGroupFSDP::enableCollectivesTiming() {
   forEachStock([](Backend& stock) { stock.enableCollectivesTiming(); });
 }
 
-c10d::ErrorType ProcessGroupFSDP::getError() {
+bool ProcessGroupFSDP::hasFailed() {
   bool failed = false;
   forEachEngine([&](Engine& engine) { failed |= engine.hasFailed(); });
-  if (failed) return c10d::ErrorType::COMM_ERROR;
+  return failed;
+}
+
+c10d::ErrorType ProcessGroupFSDP::getError() {
+  if (hasFailed()) return c10d::ErrorType::COMM_ERROR;
   return nccl_ ? nccl_->getError() : c10d::ErrorType::SUCCESS;
 }
 
@@ -128,6 +133,7 @@ void ProcessGroupFSDP::shutdown() {
   }
   activations_.shutdown();
   forEachEngine([](Engine& engine) { engine.shutdown(); });
+  tracer_.end();
   forEachStock([](Backend& stock) { stock.shutdown(); });
 }
 

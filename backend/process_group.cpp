@@ -22,14 +22,16 @@ WorkPtr ProcessGroupFSDP::run(Request request, at::Device device, Timing timing,
     describe(request);
     checkRequest(request, rank_, size_);
   });
-  return block_.track(engineFor(device).run(std::move(request), timing));
+  const auto issue = [&] { return engineFor(device).run(std::move(request), timing); };
+  return block_.track(tracer_.trace(request, timing.async, issue));
 }
 
 WorkPtr ProcessGroupFSDP::run(Exchange exchange, Timing timing) {
   ++collectives_;
   const at::Device device = exchange.device();
   checkOrRefuse(kAllToAllName, device, [&] { checkExchange(exchange, size_); });
-  return block_.track(engineFor(device).run(std::move(exchange), timing));
+  const auto issue = [&] { return engineFor(device).run(std::move(exchange), timing); };
+  return block_.track(tracer_.trace(exchange, timing.async, issue));
 }
 
 void ProcessGroupFSDP::checkOrRefuse(std::string_view name, at::Device device,
@@ -38,7 +40,12 @@ void ProcessGroupFSDP::checkOrRefuse(std::string_view name, at::Device device,
     check();
   } catch (const c10::ValueError& error) {
     block_.abandon();
-    engineFor(device.is_cuda() ? device : at::kCPU).refuse();
+    const auto refuse = [&] {
+      engineFor(device.is_cuda() ? device : at::kCPU).refuse();
+      return WorkPtr();
+    };
+    // No rank records a registration, which torchfrtrace has no name for.
+    name == "register" ? refuse() : tracer_.trace(name, {}, {}, device, /*async=*/true, refuse);
     C10_THROW_ERROR(ValueError, c10::str("fsdp: ", name, " on rank ", rank_, ": ", error.msg()));
   }
 }

@@ -5,6 +5,7 @@
 #include "backend/activations/keepers.hpp"
 #include "backend/coalescing_block.hpp"
 #include "backend/cuda/engine.hpp"
+#include "backend/tracing/tracer.hpp"
 
 namespace fsdp {
 
@@ -109,6 +110,7 @@ class ProcessGroupFSDP final : public c10d::Backend {
   c10d::Backend& stockFor(at::Device device) const;
   Engine& engineFor(at::Device device);
   CudaEngine* cudaEngineIfAny();
+  bool hasFailed();
   template <class Visit>
   void forEachEngine(Visit visit);
   template <class Visit>
@@ -149,6 +151,9 @@ class ProcessGroupFSDP final : public c10d::Backend {
   c10::weak_intrusive_ptr<Backend> latestSplit_{BackendPtr()};
   const std::unique_ptr<Engine> hostEngine_;
   std::unique_ptr<CudaEngine> cudaEngine_;
+
+  // Last, since its thread asks the engines.
+  tracing::Tracer tracer_{*this, options_, nccl_ != nullptr, [this] { return hasFailed(); }};
 };
 
 // Every tensor of the lists, in order.

@@ -7,6 +7,7 @@
 #include "backend/cuda/gpu.hpp"
 #include "backend/host_queue.hpp"
 #include "backend/process_group.hpp"
+#include "backend/tracing/dump.hpp"
 #include "python/activation_bindings.hpp"
 #include "python/arguments.hpp"
 #include "symm_mem/error.hpp"
@@ -71,6 +72,14 @@ bool isSymmetric(const at::Tensor& tensor) {
   } catch (const Unavailable&) {
     return false;  // the device has no pool
   }
+}
+
+py::bytes addCallsTo(const std::string& torchDump, bool calls, bool stacks, bool onlyActive,
+                     bool onlyHost) {
+  return [&] {
+    const py::gil_scoped_release noGil;
+    return tracing::dump(torchDump, {calls, stacks, onlyActive, onlyHost});
+  }();
 }
 
 void bindOptions(py::module_& module) {
@@ -150,6 +159,8 @@ PYBIND11_MODULE(_C, module) {
   fsdp::bindActivations(module);
   module.def("set_ucx_directory", fsdp::setUcxDirectory);
   module.def("await_host_calls", fsdp::HostQueue::awaitAll, fsdp::WithoutGil());
+  module.def("add_calls_to", fsdp::addCallsTo);
+  module.def("stop_reading_stacks", fsdp::tracing::stopReadingStacks, fsdp::WithoutGil());
   module.def("host_provider", [] { return fsdp::hostProvider().name; });
   module.def("is_symmetric", fsdp::isSymmetric, fsdp::WithoutGil());
   module.def("adopt_segment", fsdp::adoptSegment, fsdp::WithoutGil());

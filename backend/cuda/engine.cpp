@@ -7,6 +7,7 @@
 #include "backend/allocator.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/self_test.hpp"
+#include "backend/tracing/tracer.hpp"
 #include "coalescing/cuda/channel.hpp"
 #include "symm_mem/error.hpp"
 #include "symm_mem/memfd_provider.hpp"
@@ -43,6 +44,7 @@ WorkPtr CudaEngine::submit(Job job) {
   const std::lock_guard lock(mutex_);
   TORCH_CHECK_WITH(DistBackendError, !closed_, "fsdp: the group has been destroyed");
   if (const auto failure = queue_.failure()->get()) std::rethrow_exception(failure);
+  tracing::traceJob(job);
   return queue_.submit(std::move(job));
 }
 
@@ -165,6 +167,7 @@ void CudaEngine::onFailure(const std::string& message) {
   }
   std::cerr << concat("[rank ", group_.rank, "] ", text,
                       ". Ending the process, so that nothing runs on a partial result.\n");
+  tracing::dumpFlightRecord();
   std::abort();
 }
 

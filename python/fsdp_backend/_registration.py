@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _DistributedBackendOptions
 
 from fsdp_backend._creation import create_backend
+from fsdp_backend._flight_recorder import join_flight_recorder
 from fsdp_backend._native import native
 from fsdp_backend._process_group import ProcessGroupFSDP
 from fsdp_backend._torch_patches import patch_torch
@@ -26,6 +27,7 @@ def _finish_host_calls(pid: int) -> None:
     """A thread that needs the GIL while Python shuts down would abort the process."""
     if os.getpid() == pid:  # a forked child has none of our threads
         native.await_host_calls()
+        native.stop_reading_stacks()
 
 
 def register_backend() -> None:
@@ -34,4 +36,5 @@ def register_backend() -> None:
         return
     dist.Backend.register_backend("fsdp", _create, extended_api=True, devices=["cpu", "cuda"])
     patch_torch()
+    join_flight_recorder()
     atexit.register(_finish_host_calls, os.getpid())

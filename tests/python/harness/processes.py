@@ -32,6 +32,8 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     # The usual check for a GPU starts the driver, which a forked child then cannot use.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # Or every failure would write a flight record to the home folder.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
 }
 # How long the other ranks get to finish after one has failed, since they may be waiting for it.
 GRACE_SECONDS = 3

@@ -1,0 +1,153 @@
+#include "backend/tracing/failure_dump.hpp"
+
+#include <c10/util/thread_name.h>
+#include <unistd.h>
+#include <torch/csrc/distributed/c10d/FlightRecorder.hpp>
+
+#include <filesystem>
+#include <fstream>
+#include <future>
+#include <iostream>
+
+#include "backend/tracing/dump.hpp"
+#include "backend/tracing/recorder.hpp"
+
+namespace fsdp::tracing {
+namespace {
+
+namespace fs = std::filesystem;
+
+// torchrun ends the other ranks soon after the first has exited.
+constexpr std::chrono::milliseconds kWatchPeriod{100};
+
+struct Shared {
+  std::atomic<int> globalRank{0};
+  std::mutex mutex;  // for the groups and their flags, and held while one is dumped
+  std::vector<FailureDump*> groups;
+  std::mutex fileMutex;
+  std::mutex stacksMutex;
+  bool readsStacks = true;
+};
+
+// Never destroyed, since the watching thread never ends.
+Shared& shared() {
+  static auto* state = new Shared;
+  return *state;
+}
+
+bool isAskedFor() {
+  return Recorder::get().isOn() &&
+         c10d::getCvarBool({"TORCH_FR_DUMP_ON_TIMEOUT", "TORCH_NCCL_DUMP_ON_TIMEOUT"}, true);
+}
+
+// In place of PyTorch's default writer, so that the files that NCCL writes have our calls too.
+class Writer : public c10d::DebugInfoWriter {
+ public:
+  Writer() : DebugInfoWriter("", 0) {}
+
+  void write(const std::string& trace) override { store(dump(trace, {})); }
+
+  std::string getWriterTarget() override {
+    const std::string home = c10d::getCvarString({"HOME"}, "/tmp");
+    const std::string cache = c10d::getCvarString({"XDG_CACHE_HOME"}, (home + "/.cache").c_str());
+    return c10d::getCvarString({"TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"},
+                               (cache + "/torch/comm_lib_trace_rank_").c_str()) +
+           std::to_string(shared().globalRank);
+  }
+
+  // By way of another name, since the process may be killed at any moment.
+  void store(const std::string& trace) {
+    const std::lock_guard lock(shared().fileMutex);
+    const fs::path target = fs::absolute(getWriterTarget());
+    const fs::path draft = target.parent_path() / c10::str('.', shared().globalRank, ".draft");
+    try {
+      fs::create_directories(target.parent_path());
+      std::ofstream file;
+      file.exceptions(std::ios::failbit | std::ios::badbit);
+      file.open(draft, std::ios::binary);
+      file << trace;
+      file.close();
+      fs::rename(draft, target);
+    } catch (const std::exception& error) {
+      std::cerr << c10::str("fsdp: cannot write the flight record to ", target, ": ", error.what(),
+                            ". Set TORCH_FR_DUMP_TEMP_FILE to a prefix that can be written.\n");
+    }
+  }
+};
+
+void write(bool withStacks) {
+  try {
+    const bool onlyActive = c10d::getCvarBool({"TORCH_INCLUDE_ONLY_ACTIVE"}, false);
+    const std::string trace = dump({}, {.stacks = withStacks, .onlyActive = onlyActive});
+    c10d::DebugInfoWriter& writer = c10d::DebugInfoWriter::getWriter(shared().globalRank);
+    auto* ours = dynamic_cast<Writer*>(&writer);
+    ours != nullptr ? ours->store(trace) : writer.write(trace);
+  } catch (const std::exception& error) {
+    std::cerr << c10::str("fsdp: cannot dump the flight record: ", error.what(), '\n');
+  }
+}
+
+void writeWithStacks() {
+  const std::lock_guard lock(shared().stacksMutex);
+  if (shared().readsStacks) write(/*withStacks=*/true);
+}
+
+}  // namespace
+
+FailureDump::FailureDump(uint64_t globalRank, std::function<bool()> hasFailed)
+    : hasFailed_(std::move(hasFailed)) {
+  static std::once_flag registered;
+  static std::once_flag watching;
+  shared().globalRank = static_cast<int>(globalRank);
+  std::call_once(registered,
+                 [] { c10d::DebugInfoWriter::registerWriter(std::make_unique<Writer>()); });
+  if (!isAskedFor()) return;
+  std::call_once(watching, [] { std::thread(watchAll).detach(); });
+  const std::lock_guard lock(shared().mutex);
+  shared().groups.push_back(this);
+}
+
+void FailureDump::end() {
+  const std::lock_guard lock(shared().mutex);
+  std::erase(shared().groups, this);
+}
+
+void FailureDump::watchAll() {
+  c10::setThreadName("fsdp_dump");
+  for (;;) {
+    std::this_thread::sleep_for(kWatchPeriod);
+    const std::lock_guard lock(shared().mutex);
+    bool isNews = false;
+    for (FailureDump* group : shared().groups) {
+      if (!group->dumpedFailure_ && group->hasFailed_()) isNews = group->dumpedFailure_ = true;
+    }
+    if (isNews) dumpFlightRecord();
+  }
+}
+
+void FailureDump::afterError(bool isMismatch) {
+  const std::lock_guard lock(shared().mutex);
+  if (std::ranges::count(shared().groups, this) == 0) return;
+  const bool failed = hasFailed_();
+  if (!failed && !isMismatch) return;
+  if (!std::exchange(failed ? dumpedFailure_ : dumpedMismatch_, true)) dumpFlightRecord();
+}
+
+// Stacks need the GIL, which a stuck thread may hold. So they come second, and within a limit.
+void dumpFlightRecord() {
+  if (!isAskedFor()) return;
+  write(/*withStacks=*/false);
+  const std::chrono::milliseconds limit(c10d::getCvarInt(
+      {"TORCH_FR_WAIT_TIMEOUT_DUMP_MILSEC", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"}, 15'000));
+  std::packaged_task<void()> task(writeWithStacks);
+  const std::future<void> written = task.get_future();
+  std::thread(std::move(task)).detach();
+  written.wait_for(limit);
+}
+
+void stopReadingStacks() {
+  const std::lock_guard lock(shared().stacksMutex);
+  shared().readsStacks = false;
+}
+
+}  // namespace fsdp::tracing
