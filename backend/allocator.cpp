@@ -65,8 +65,7 @@ struct Registry {
 };
 
 Registry& registry() {
-  static auto* instance = new Registry;
-  return *instance;
+  return perProcess<Registry>();
 }
 
 int indexOf(at::Device device) {

@@ -16,13 +16,22 @@ ProcessGroupFSDP::ProcessGroupFSDP(StorePtr store, BackendPtr gloo, BackendPtr n
   init();
 }
 
+void ProcessGroupFSDP::checkNotForked() const {
+  TORCH_CHECK_WITH(DistBackendError, !origin_.isInherited(),
+                   "fsdp: this process was forked from rank ", rank_,
+                   ", and cannot use its group. Call it from the rank's own process, not from a "
+                   "data loader's worker");
+}
+
 c10d::Backend& ProcessGroupFSDP::stockFor(at::Device device) const {
+  checkNotForked();
   TORCH_CHECK_WITH(DistBackendError, !device.is_cuda() || nccl_,
                    "fsdp: this group has no NCCL, as PyTorch found no GPU or was built without it");
   return device.is_cuda() ? *nccl_ : *gloo_;
 }
 
 Engine& ProcessGroupFSDP::engineFor(at::Device device) {
+  checkNotForked();
   if (!device.is_cuda()) return *hostEngine_;
   const std::lock_guard lock(mutex_);
   if (!cudaEngine_) {
@@ -101,6 +110,7 @@ void ProcessGroupFSDP::setTimeout(std::chrono::milliseconds timeout) {
 }
 
 void ProcessGroupFSDP::waitForPendingWorks() {
+  if (origin_.isInherited()) return;
   forEachEngine([](Engine& engine) { engine.drain(); });
   if (nccl_) nccl_->waitForPendingWorks();
 }
@@ -121,12 +131,14 @@ c10d::ErrorType ProcessGroupFSDP::getError() {
 }
 
 void ProcessGroupFSDP::abort() {
+  if (origin_.isInherited()) return;
   activations_.abort();
   forEachEngine([](Engine& engine) { engine.abort(); });
   forEachStock([](Backend& stock) { stock.abort(); });
 }
 
 void ProcessGroupFSDP::shutdown() {
+  if (origin_.isInherited()) return;
   {
     const std::lock_guard lock(mutex_);
     if (std::exchange(destroyed_, true)) return;

@@ -6,6 +6,7 @@
 #include "backend/coalescing_block.hpp"
 #include "backend/cuda/engine.hpp"
 #include "backend/tracing/tracer.hpp"
+#include "symm_mem/fork.hpp"
 
 namespace fsdp {
 
@@ -27,7 +28,10 @@ class ProcessGroupFSDP final : public c10d::Backend {
   void registerTensors(Tensors tensors);
   const Report& report();
   Group& group() { return group_; }
-  activations::Keepers& activations() { return activations_; }
+  activations::Keepers& activations() {
+    checkNotForked();
+    return activations_;
+  }
   const BackendPtr& nccl() const { return nccl_; }
   // NCCL's, since c10d does not tell the backend of a split group.
   std::optional<at::Device> boundGpu() const {
@@ -107,6 +111,7 @@ class ProcessGroupFSDP final : public c10d::Backend {
   void shutdown() override;
 
  private:
+  void checkNotForked() const;
   c10d::Backend& stockFor(at::Device device) const;
   Engine& engineFor(at::Device device);
   CudaEngine* cudaEngineIfAny();
@@ -151,6 +156,10 @@ class ProcessGroupFSDP final : public c10d::Backend {
   c10::weak_intrusive_ptr<Backend> latestSplit_{BackendPtr()};
   const std::unique_ptr<Engine> hostEngine_;
   std::unique_ptr<CudaEngine> cudaEngine_;
+
+  // A forked child never destroys its copy, which would wait for threads that it lacks and shut
+  // down the sockets that it shares with its parent.
+  OnFork origin_{[this] { c10::raw::intrusive_ptr::incref(this); }};
 
   // Last, since its thread asks the engines.
   tracing::Tracer tracer_{*this, options_, nccl_ != nullptr, [this] { return hasFailed(); }};

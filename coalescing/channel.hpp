@@ -10,9 +10,9 @@ namespace fsdp {
 struct ChannelSettings {
   size_t stagingBytes;
   RoutePolicy policy = RoutePolicy::Any;
-  // Calls are numbered from here, so that a test can begin near the wrap. Not zero, nor one less:
-  // a new header slot holds zero.
-  uint32_t firstCall = 1;
+  // Calls are numbered from here, so that every job crosses the wrap at once, and not after weeks.
+  // Not zero, nor one less: a new header slot holds zero.
+  uint32_t firstCall = 0 - 256U;
 };
 
 class Channel {

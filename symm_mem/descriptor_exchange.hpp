@@ -5,6 +5,7 @@
 #include <string>
 
 #include "symm_mem/descriptor.hpp"
+#include "symm_mem/fork.hpp"
 
 namespace fsdp {
 
@@ -21,9 +22,13 @@ class DescriptorOffer {
  private:
   Descriptor descriptor_;
   std::string ticket_;
+  OnFork closing_{[this] { descriptor_ = Descriptor(); }};
 };
 
-// Throws Unavailable if the offer is on another node or is gone.
+// Throws Unavailable if the offer is on another node, is another user's or is gone.
 Descriptor claimDescriptor(const std::string& ticket);
+
+// 128 bits that nobody can guess, as text.
+std::string randomName();
 
 }  // namespace fsdp

@@ -3,10 +3,13 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "symm_mem/error.hpp"
+#include <atomic>
+#include <fstream>
+
+#include "symm_mem/fork.hpp"
 #include "symm_mem/memfd_provider.hpp"
 #include "symm_mem/ucx/messenger.hpp"
-#include "symm_mem/ucx/provider.hpp"
+#include "symm_mem/ucx_guard.hpp"
 
 namespace fsdp {
 namespace {
@@ -30,13 +33,22 @@ void requireRoomyDevShm() {
 }
 
 HostProvider choose() {
+  // A child's copy of UCX has lost its thread, and perhaps holds its locks.
+  static std::atomic<bool> ucxRuns = false;
   try {
+    if (ucxRuns) throw Unavailable("this process was forked from one that uses UCX");
     requireRoomyDevShm();
-    return {*openUcxProvider(ucxDirectory()).release(), "ucx"};
+    Provider& ucx = *openGuardedUcxProvider(ucxDirectory()).release();
+    ucxRuns = true;
+    return {ucx, "ucx"};
   } catch (const Unavailable& error) {
     return {*new MemfdProvider, concat("memfd (", error.what(), ")")};
   }
 }
+
+struct Choice {
+  const HostProvider chosen = choose();
+};
 
 }  // namespace
 
@@ -49,8 +61,17 @@ std::unique_ptr<Messenger> openHostMessenger() {
 }
 
 const HostProvider& hostProvider() {
-  static const auto* chosen = new HostProvider(choose());
-  return *chosen;
+  return perProcess<Choice>().chosen;
+}
+
+void requireFreeMemory(size_t bytes) {
+  std::ifstream meminfo("/proc/meminfo");
+  for (std::string word; meminfo >> word;) {
+    if (uint64_t kibibytes = 0; word == "MemAvailable:" && meminfo >> kibibytes) {
+      if (bytes >> 10 > kibibytes) throw Unavailable("the machine has too little free memory");
+      return;
+    }
+  }
 }
 
 }  // namespace fsdp

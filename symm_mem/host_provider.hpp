@@ -17,9 +17,14 @@ struct HostProvider {
 void setUcxDirectory(std::string directory);
 
 // Chosen at the first call, and never destroyed: tensors may outlive static destructors.
+// A forked child chooses anew.
 const HostProvider& hostProvider();
 
 // Throws Unavailable.
 std::unique_ptr<Messenger> openHostMessenger();
+
+// A window's pages are all taken at once, and the kernel would sooner kill a process than refuse
+// them. Throws Unavailable if the machine does not have so many.
+void requireFreeMemory(size_t bytes);
 
 }  // namespace fsdp

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "symm_mem/descriptor_exchange.hpp"
+#include "symm_mem/host_provider.hpp"
 #include "symm_mem/record.hpp"
 
 namespace fsdp {
@@ -35,17 +36,20 @@ class FileMapping : public Mapping {
 }  // namespace
 
 Window MemfdProvider::allocate(size_t bytes) {
+  requireFreeMemory(bytes);
   Descriptor file(checkSystem(memfd_create("fsdp-backend", MFD_CLOEXEC), "memfd_create"));
+  const int number = file.get();
   // Reserving the pages now makes a shortage an error here, not a SIGBUS later.
   checkSystem(TEMP_FAILURE_RETRY(fallocate(file.get(), 0, 0, static_cast<off_t>(bytes))),
               "fallocate");
   auto mapping = std::make_unique<FileMapping>(file);
   std::string handle = joinFields({kName, mapping->offer(std::move(file))});
-  return {std::move(mapping), std::move(handle)};
+  return {privateInChildren(std::move(mapping), number), std::move(handle)};
 }
 
 std::unique_ptr<Mapping> MemfdProvider::map(const std::string& handle) {
-  return std::make_unique<FileMapping>(claimDescriptor(splitHandle(handle, kName, 2)[1]));
+  const Descriptor file = claimDescriptor(splitHandle(handle, kName, 2)[1]);
+  return blankInChildren(std::make_unique<FileMapping>(file));
 }
 
 }  // namespace fsdp

@@ -27,6 +27,17 @@ std::vector<std::vector<Entry>> gatherEntries(Rendezvous& rendezvous,
   return byRank;
 }
 
+// All ranks read the same record. After a bad one they could not number that rank's windows.
+size_t countWindows(const std::string& record, size_t room, const std::string& sender) {
+  try {
+    const size_t count = splitFields(record).size();
+    if (count > room) throw Unavailable(concat("a pool has at most ", kMaxPoolWindows));
+    return count;
+  } catch (const Unavailable& error) {
+    throw GroupFailure(concat(sender, " sent a bad list of windows: ", error.what()));
+  }
+}
+
 void checkAlike(const Rendezvous& rendezvous, const std::vector<std::vector<Entry>>& byRank) {
   const auto& first = byRank[0];
   for (int rank = 1; rank < rendezvous.size(); ++rank) {
@@ -59,7 +70,10 @@ void PeerPools::mapNewWindows() {
   if (std::ranges::all_of(records, &std::string::empty)) return;
 
   std::vector<size_t> firstNew = windowCounts_;
-  for (int peer = 0; peer < ranks; ++peer) windowCounts_[peer] += splitFields(records[peer]).size();
+  for (int peer = 0; peer < ranks; ++peer) {
+    windowCounts_[peer] +=
+        countWindows(records[peer], kMaxPoolWindows - firstNew[peer], rendezvous_.nameOf(peer));
+  }
   Visibility outcome = Visibility::Mapped;
   try {
     rendezvous_.allSucceed([&] {

@@ -45,6 +45,7 @@ std::byte* Pool::allocate(size_t bytes, size_t limitBytes) {
 // The fence is left to the next allocation: a free can come at any moment, also during a graph
 // capture, when the device must not be asked for one.
 void Pool::free(std::byte* block) {
+  if (origin_.isInherited()) return;  // the lock may be held by a thread that the child lacks
   const std::lock_guard lock(mutex_);
   Block& freed = blocks_.at(block);
   freed.state = State::Cooling;
@@ -102,8 +103,11 @@ void Pool::markFree(Blocks::iterator block) {
 
 void Pool::grow(size_t bytes, size_t limitBytes) {
   const size_t room = limitBytes - std::min(limitBytes, usage_.reservedBytes);
-  if (bytes > room || windows_.size() == kMaxPoolWindows) {
+  if (bytes > room) {
     throw Unavailable(concat("the pool is at its limit of ", limitBytes, " bytes (pool_limit)"));
+  }
+  if (windows_.size() == kMaxPoolWindows) {
+    throw Unavailable(concat("the pool is at its limit of ", kMaxPoolWindows, " windows"));
   }
   const size_t wanted = std::max(bytes, usage_.reservedBytes / kGrowthDivisor);
   const size_t windowBytes =

@@ -9,6 +9,7 @@
 #include <set>
 #include <vector>
 
+#include "symm_mem/fork.hpp"
 #include "symm_mem/location.hpp"
 #include "symm_mem/window.hpp"
 
@@ -29,7 +30,8 @@ class Pool {
 
   // Throws Unavailable if the pool would grow past `limitBytes`, or the provider fails.
   std::byte* allocate(size_t bytes, size_t limitBytes);
-  // The block is reused once the device has finished the work that it has now.
+  // The block is reused once the device has finished the work that it has now. This alone may be
+  // called in a forked child, where it does nothing.
   void free(std::byte* block);
 
   // Makes someone else's allocation a window with one live block, unless it is one already. It is
@@ -74,6 +76,7 @@ class Pool {
   std::deque<Cooling> cooling_;
   uint64_t allocations_ = 0;
   Usage usage_;
+  OnFork origin_;
 };
 
 }  // namespace fsdp

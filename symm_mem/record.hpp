@@ -1,6 +1,7 @@
 // A list of byte strings as one string, for handles and for the store.
 #pragma once
 
+#include <charconv>
 #include <cstdint>
 #include <cstring>
 #include <string>
@@ -23,12 +24,23 @@ inline std::vector<std::string> splitFields(const std::string& record) {
   std::vector<std::string> fields;
   for (size_t at = 0; at < record.size();) {
     uint32_t length = 0;
-    at += record.copy(reinterpret_cast<char*>(&length), sizeof length, at);
-    if (length > record.size() - at) throw Unavailable("a peer sent a truncated record");
+    const size_t read = record.copy(reinterpret_cast<char*>(&length), sizeof length, at);
+    at += read;
+    if (read < sizeof length || length > record.size() - at) {
+      throw Unavailable("a peer sent a truncated record");
+    }
     fields.push_back(record.substr(at, length));
     at += length;
   }
   return fields;
+}
+
+inline uint64_t parseNumber(const std::string& field) {
+  uint64_t number = 0;
+  const char* end = field.data() + field.size();
+  const auto [stop, error] = std::from_chars(field.data(), end, number);
+  if (error != std::errc() || stop != end) throw Unavailable("a peer sent a malformed number");
+  return number;
 }
 
 // A handle's first field names its provider, so that ranks with different builds do not misread it.

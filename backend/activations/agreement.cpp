@@ -1,6 +1,5 @@
 #include "backend/activations/agreement.hpp"
 
-#include <cstring>
 #include <thread>
 
 #include "symm_mem/error.hpp"
@@ -46,7 +45,10 @@ void Agreement::answer(const Key& key, Shard shard, const std::vector<std::strin
 bool Agreement::poll() {
   return mailbox_.read([&](int sender, std::string_view bytes) {
     Message message;
-    std::memcpy(&message, bytes.data(), sizeof message);
+    if (bytes.copy(reinterpret_cast<char*>(&message), sizeof message) < sizeof message ||
+        message.kind > Kind::GiveUp) {
+      throw GroupFailure(concat("rank ", sender, " sent a malformed message about activations"));
+    }
     receive(sender, message, bytes.substr(sizeof message));
   });
 }

@@ -1,9 +1,9 @@
 #include "backend/activations/mailbox.hpp"
 
-#include <unistd.h>
-
 #include <array>
 #include <cstring>
+
+#include "symm_mem/error.hpp"
 
 namespace fsdp::activations {
 namespace {
@@ -24,7 +24,6 @@ struct Mailbox::Ring {
 Mailbox::Mailbox(Provider& hostMemory, Rendezvous& rendezvous)
     : rank_(rendezvous.rank()),
       size_(rendezvous.size()),
-      pid_(getpid()),
       window_(hostMemory, rendezvous, sizeof(Ring) + size_ * sizeof(uint64_t)),
       received_(size_) {}
 
@@ -34,7 +33,7 @@ Mailbox::Ring& Mailbox::ringOf(int rank) const {
 
 void Mailbox::post(std::string_view message) {
   // A forked child may collect the tensors that it inherited, but does not speak for the rank.
-  if (getpid() != pid_) return;
+  if (origin_.isInherited()) return;
   const auto length = static_cast<Length>(message.size());
   const std::lock_guard lock(mutex_);
   backlog_.append(reinterpret_cast<const char*>(&length), sizeof length).append(message);
@@ -46,7 +45,8 @@ void Mailbox::flush() {
   const uint64_t written = ring.written;
   uint64_t slowest = written;
   for (int rank = 0; rank < size_; ++rank) slowest = std::min(slowest, ring.readBy(rank).load());
-  const uint64_t count = std::min<uint64_t>(backlog_.size(), kRingBytes - (written - slowest));
+  const uint64_t room = kRingBytes - std::min(kRingBytes, written - slowest);
+  const uint64_t count = std::min<uint64_t>(backlog_.size(), room);
   for (uint64_t index = 0; index < count; ++index) {
     ring.bytes[(written + index) % kRingBytes] = backlog_[index];
   }
@@ -65,13 +65,19 @@ bool Mailbox::read(const std::function<void(int, std::string_view)>& receive) {
     const uint64_t written = ring.written;
     uint64_t read = ring.readBy(rank_);
     if (read == written) continue;
+    if (written - read > kRingBytes) {
+      throw GroupFailure(concat("rank ", sender, " claims more messages than its mailbox holds"));
+    }
     any = true;
     std::string& stream = received_[sender];
-    for (; read < written; ++read) stream.push_back(ring.bytes[read % kRingBytes]);
+    for (; read != written; ++read) stream.push_back(ring.bytes[read % kRingBytes]);
     ring.readBy(rank_) = written;
 
     for (Length length = 0; stream.size() >= sizeof length;) {
       std::memcpy(&length, stream.data(), sizeof length);
+      if (length > kRingBytes) {
+        throw GroupFailure(concat("rank ", sender, " sent a message of ", length, " bytes"));
+      }
       if (stream.size() < sizeof length + length) break;
       const std::string message = stream.substr(sizeof length, length);
       stream.erase(0, sizeof length + length);

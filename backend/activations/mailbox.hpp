@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string_view>
 
+#include "symm_mem/fork.hpp"
 #include "symm_mem/symmetric_window.hpp"
 
 namespace fsdp::activations {
@@ -18,7 +19,7 @@ class Mailbox {
 
   // What does not fit, because a peer has not read for long, goes out with later calls.
   void post(std::string_view message);
-  // Returns whether there was any.
+  // Returns whether there was any. Throws GroupFailure if a peer's counts cannot be right.
   bool read(const std::function<void(int sender, std::string_view message)>& receive);
 
  private:
@@ -28,11 +29,11 @@ class Mailbox {
 
   const int rank_;
   const int size_;
-  const int pid_;
   SymmetricWindow window_;
   std::mutex mutex_;  // for the backlog
   std::string backlog_;
   std::vector<std::string> received_;  // by sender; may end within a message
+  OnFork origin_;
 };
 
 }  // namespace fsdp::activations

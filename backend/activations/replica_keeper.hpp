@@ -74,6 +74,7 @@ class ReplicaKeeper final : public Keeper, private Agreement::Listener {
   Agenda toAnswer_;
   std::mutex dropMutex_;
   std::vector<std::pair<Key, Marker>> toDrop_;
+  OnFork origin_;
 };
 
 }  // namespace fsdp::activations

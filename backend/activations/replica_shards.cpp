@@ -18,6 +18,8 @@ class ReplicaKeeper::ShardParcel final : public Parcel {
 
  private:
   void copyTo(const at::Tensor& table, c10::Stream /*stream*/) override {
+    TORCH_CHECK_WITH(DistBackendError, !keeper_.origin_.isInherited(),
+                     "fsdp: a forked process cannot gather its parent's activations");
     // Each rank starts with its own, so that they do not all read from one peer at a time.
     for (int step = 0; step < rows_; ++step) {
       const int rank = (keeper_.rendezvous_.rank() + step) % rows_;

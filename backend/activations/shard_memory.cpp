@@ -27,8 +27,8 @@ std::byte* ShardMemory::resolve(int peer, const std::vector<std::string>& handle
                                 Location location, int64_t bytes) {
   const size_t window = location.window;
   std::unique_ptr<Mapping>& mapping = mappings_[{peer, window}];
-  if (!mapping) mapping = provider_.map(handles.at(window));
-  if (location.offset + static_cast<size_t>(bytes) > mapping->bytes()) {
+  if (!mapping && window < handles.size()) mapping = provider_.map(handles[window]);
+  if (!mapping || location.offset + static_cast<size_t>(bytes) > mapping->bytes()) {
     throw Unavailable(concat("rank ", peer, " has a shard outside its pool"));
   }
   return mapping->data() + location.offset;

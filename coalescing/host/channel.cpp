@@ -12,6 +12,8 @@ namespace {
 constexpr std::chrono::milliseconds kHealthInterval{50};
 // About a last-level cache. Past it, stores that skip the cache measured a fifth faster.
 constexpr uint64_t kCacheBytes = 32 << 20;
+// A peer's longest share sets the length of our schedule.
+constexpr uint64_t kLongestShareBytes = uint64_t{1} << 40;
 
 // A call that has just read its outputs has them in the cache anyway.
 bool outgrowsCache(const Plan& plan, const Call& call) {
@@ -51,7 +53,13 @@ Outcome HostChannel::exchange(const Call& call) {
   const Route route = agreeOnRoute(plan, call, offer);
   uint64_t longest = 0;
   for (int rank = 0; rank < topology_.size; ++rank) {
-    longest = std::max(longest, headerOf(rank).longestSend);
+    const uint64_t told = headerOf(rank).longestSend;
+    const uint64_t least = rank == topology_.rank ? 0 : call.splits.receives[rank].bytes();
+    if (told < least || told > kLongestShareBytes) {
+      fail(concat(rendezvous_.nameOf(rank), " gives its longest share of an all_to_all as ", told,
+                  " bytes, but that must be from ", least, " to ", kLongestShareBytes));
+    }
+    longest = std::max(longest, told);
   }
   plan.batches[0].schedules[static_cast<size_t>(route)] =
       scheduleAllToAll(topology_, call.splits, longest, route);

@@ -61,7 +61,7 @@ Window VmmProvider::adopt(std::byte* data) {
 std::unique_ptr<Mapping> VmmProvider::map(const std::string& handle) {
   const auto fields = splitHandle(handle, kName, 3);
   return std::make_unique<DeviceMapping>(driver_, claimDescriptor(fields[1]),
-                                         std::stoull(fields[2]));
+                                         parseNumber(fields[2]));
 }
 
 }  // namespace fsdp

@@ -79,8 +79,8 @@ class UcxProvider : public Provider {
     });
 
     void* data = nullptr;
-    ucx_.check(ucx_.ucp_rkey_ptr(key, std::stoull(fields[3]), &data), "ucp_rkey_ptr");
-    return std::make_unique<UcxMapping>(std::move(owner), data, std::stoull(fields[4]));
+    ucx_.check(ucx_.ucp_rkey_ptr(key, parseNumber(fields[3]), &data), "ucp_rkey_ptr");
+    return std::make_unique<UcxMapping>(std::move(owner), data, parseNumber(fields[4]));
   }
 
  private:

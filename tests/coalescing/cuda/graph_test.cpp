@@ -87,7 +87,9 @@ TEST(Captures, OfOneShapeShareTheirSchedules) {
 
 // The pins of eager calls stay on the board, and have the same numbers as replays.
 TEST(Captures, ALatePeerWhoseEagerCallHadTheSameNumberIsNoMismatch) {
-  runOnDevices({2, Queues::PerStream, Form::Kernel}, [&](DeviceRank& rank) {
+  Group group(2, Queues::PerStream, Form::Kernel);
+  group.settings.firstCall = 1;
+  runOnDevices(group, [&](DeviceRank& rank) {
     const auto dawdleOn = [&](int late) {
       if (rank.rank == late) std::this_thread::sleep_for(std::chrono::milliseconds(200));
     };

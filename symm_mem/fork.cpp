@@ -1,0 +1,71 @@
+#include "symm_mem/fork.hpp"
+
+#include <sys/mman.h>
+
+namespace fsdp {
+namespace {
+
+class Unshared : public Mapping {
+ public:
+  Unshared(std::unique_ptr<Mapping> shared, int file, int flags)
+      : shared_(std::move(shared)), onFork_([this, file, flags] {
+          const Mapping* parents = shared_.release();
+          mmap(parents->data(), parents->bytes(), PROT_READ | PROT_WRITE,
+               MAP_FIXED | MAP_PRIVATE | MAP_NORESERVE | flags, file, 0);
+        }) {
+    data_ = shared_->data();
+    bytes_ = shared_->bytes();
+  }
+
+ private:
+  std::unique_ptr<Mapping> shared_;
+  OnFork onFork_;
+};
+
+}  // namespace
+
+struct OnFork::All {
+  All() {
+    pthread_atfork([] { all().mutex.lock(); }, [] { all().mutex.unlock(); },
+                   [] { all().runInChild(); });
+  }
+
+  void runInChild() {
+    for (OnFork* entry : entries) {
+      entry->inherited_ = true;
+      entry->inChild_();
+    }
+    entries.clear();
+    mutex.unlock();
+  }
+
+  std::mutex mutex;
+  std::list<OnFork*> entries;
+};
+
+OnFork::All& OnFork::all() {
+  static auto* instance = new All;
+  return *instance;
+}
+
+OnFork::OnFork(std::function<void()> inChild) : inChild_(std::move(inChild)) {
+  const std::lock_guard lock(all().mutex);
+  entry_ = all().entries.insert(all().entries.begin(), this);
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has made the list
+OnFork::~OnFork() {
+  if (inherited_) return;
+  const std::lock_guard lock(all().mutex);
+  all().entries.erase(entry_);
+}
+
+std::unique_ptr<Mapping> privateInChildren(std::unique_ptr<Mapping> own, int file) {
+  return std::make_unique<Unshared>(std::move(own), file, 0);
+}
+
+std::unique_ptr<Mapping> blankInChildren(std::unique_ptr<Mapping> peers) {
+  return std::make_unique<Unshared>(std::move(peers), -1, MAP_ANONYMOUS);
+}
+
+}  // namespace fsdp

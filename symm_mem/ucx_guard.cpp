@@ -1,0 +1,116 @@
+#include "symm_mem/ucx_guard.hpp"
+
+#include <fcntl.h>
+
+#include <filesystem>
+#include <fstream>
+#include <optional>
+
+#include "symm_mem/descriptor_exchange.hpp"
+#include "symm_mem/host_provider.hpp"
+#include "symm_mem/scratch_directory.hpp"
+#include "symm_mem/ucx/provider.hpp"
+
+namespace fsdp {
+namespace {
+
+// A variable, as its name in ucp_config_modify differs between releases.
+constexpr const char* kSegmentDirectory = "UCX_POSIX_DIR";
+
+class ScopedVariable {
+ public:
+  ScopedVariable(const char* name, const std::string& value) : name_(name) {
+    if (const char* users = std::getenv(name)) before_ = users;
+    setenv(name, value.c_str(), 1);
+  }
+  ~ScopedVariable() { before_ ? setenv(name_, before_->c_str(), 1) : unsetenv(name_); }
+
+ private:
+  const char* name_;
+  std::optional<std::string> before_;
+};
+
+// UCX opens the file and closes it, but not in a child.
+class Segment : public Mapping {
+ public:
+  Segment(std::unique_ptr<Mapping> memory, int file)
+      : memory_(std::move(memory)), closing_([file] { close(file); }) {
+    data_ = memory_->data();
+    bytes_ = memory_->bytes();
+  }
+
+ private:
+  std::unique_ptr<Mapping> memory_;
+  OnFork closing_;
+};
+
+// The address and the size are a peer's word. The kernel knows what UCX has mapped.
+void requireWholeSegment(const Mapping& mapping) {
+  std::ifstream maps("/proc/self/maps");
+  checkSystem(maps ? 0 : -1, "opening /proc/self/maps");
+  const auto start = reinterpret_cast<uintptr_t>(mapping.data());
+  const std::string prefix = concat(std::hex, start, '-');
+  for (std::string line; std::getline(maps, line);) {
+    line.erase(0, line.find_first_not_of('0'));
+    if (!line.starts_with(prefix) || line.find(" rw-s ") == std::string::npos) continue;
+    if (mapping.bytes() <= std::stoull(line.substr(prefix.size()), nullptr, 16) - start) return;
+  }
+  throw Unavailable("a peer's handle names memory outside its segment");
+}
+
+class UcxGuard : public Provider {
+ public:
+  explicit UcxGuard(const std::string& libraryDirectory) {
+    const ScratchDirectory scratch(path_);
+    const ScopedVariable variable(kSegmentDirectory, path_);
+    ucx_ = openUcxProvider(libraryDirectory);
+    findNewFile();  // of the worker's own segments
+  }
+
+  Window allocate(size_t bytes) override {
+    requireFreeMemory(bytes);
+    const std::lock_guard lock(mutex_);
+    const ScratchDirectory scratch(path_);
+    auto [memory, handle] = ucx_->allocate(bytes);
+    const int file = findNewFile();
+    return {privateInChildren(std::make_unique<Segment>(std::move(memory), file), file), handle};
+  }
+
+  std::unique_ptr<Mapping> map(const std::string& handle) override {
+    auto mapping = ucx_->map(handle);
+    requireWholeSegment(*mapping);
+    return blankInChildren(std::move(mapping));
+  }
+
+ private:
+  // Marks the files that UCX has just made as close-on-exec, and returns one.
+  int findNewFile() const {
+    std::error_code error;
+    std::filesystem::directory_iterator open("/proc/self/fd", error);
+    if (error) throw Unavailable("opening /proc/self/fd failed: " + error.message());
+    int found = -1;
+    for (const auto& entry : open) {
+      const std::string target = std::filesystem::read_symlink(entry, error);
+      const int file = std::stoi(entry.path().filename());
+      if (target.find(name_) == std::string::npos || fcntl(file, F_GETFD) != 0) continue;
+      if (!target.ends_with(" (deleted)")) continue;
+      fcntl(file, F_SETFD, FD_CLOEXEC);
+      found = file;
+    }
+    if (found < 0) throw Unavailable("UCX_POSIX_USE_PROC_LINK is off, so segments would remain");
+    return found;
+  }
+
+  const std::string name_ = "fsdp-backend-" + randomName();
+  const std::string path_ = "/dev/shm/" + name_;
+  std::mutex mutex_;  // for the directory
+  std::unique_ptr<Provider> ucx_;
+};
+
+}  // namespace
+
+std::unique_ptr<Provider> openGuardedUcxProvider(const std::string& directory) {
+  return std::make_unique<UcxGuard>(directory);
+}
+
+}  // namespace fsdp
