@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <array>
 #include <filesystem>
 #include <fstream>
 #include <optional>
@@ -61,6 +62,7 @@ void requireWholeSegment(const Mapping& mapping) {
 class UcxGuard : public Provider {
  public:
   explicit UcxGuard(const std::string& libraryDirectory) {
+    requireDescriptorsForUcx();
     const ScratchDirectory scratch(path_);
     const ScopedVariable variable(kSegmentDirectory, path_);
     ucx_ = openUcxProvider(libraryDirectory);
@@ -86,10 +88,10 @@ class UcxGuard : public Provider {
   // Marks the files that UCX has just made as close-on-exec, and returns one.
   int findNewFile() const {
     std::error_code error;
-    std::filesystem::directory_iterator open("/proc/self/fd", error);
+    const std::filesystem::directory_iterator files("/proc/self/fd", error);
     if (error) throw Unavailable("opening /proc/self/fd failed: " + error.message());
     int found = -1;
-    for (const auto& entry : open) {
+    for (const auto& entry : files) {
       const std::string target = std::filesystem::read_symlink(entry, error);
       const int file = std::stoi(entry.path().filename());
       if (target.find(name_) == std::string::npos || fcntl(file, F_GETFD) != 0) continue;
@@ -111,6 +113,13 @@ class UcxGuard : public Provider {
 
 std::unique_ptr<Provider> openGuardedUcxProvider(const std::string& directory) {
   return std::make_unique<UcxGuard>(directory);
+}
+
+void requireDescriptorsForUcx() {
+  std::array<Descriptor, 32> spare;
+  for (Descriptor& one : spare) {
+    one = Descriptor(checkSystem(open("/", O_PATH | O_CLOEXEC), "finding descriptors for UCX"));
+  }
 }
 
 }  // namespace fsdp

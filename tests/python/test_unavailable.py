@@ -5,8 +5,6 @@ import importlib.util
 import os
 import resource
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -66,23 +64,3 @@ def test_ucx_provides_the_windows_if_it_was_built_in(rank):
     else:
         assert _C.host_provider().startswith(("ucx", "memfd ("))
     check_group_works(rank)
-
-
-POOL_PAST_DEV_SHM = """
-import shutil, torch, torch.distributed as dist, fsdp_backend as fb
-dist.init_process_group("fsdp", store=dist.HashStore(), rank=0, world_size=1)
-tensor = fb.empty(100 << 20, dtype=torch.uint8)
-print(fb._C.host_provider(), fb._C.is_symmetric(tensor), shutil.disk_usage("/dev/shm").used)
-dist.destroy_process_group()
-"""
-
-
-def test_a_containers_small_dev_shm_neither_bounds_the_pool_nor_fills_up():
-    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
-    contained = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if not shutil.which("unshare") or subprocess.run([*contained, "true"]).returncode != 0:
-        pytest.skip("needs a mount namespace of its own")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    command = [*contained, sys.executable, "-c", POOL_PAST_DEV_SHM]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert result.stdout == "memfd (/dev/shm holds only 64 MiB) True 0\n", result.stderr

@@ -63,6 +63,8 @@ TEST(DescriptorExchange, RefusesAWrongOrWithdrawnTicketAndGoesOnServing) {
   // Our own server's name with a suffix, on which nothing listens.
   std::string elsewhere = offer.ticket();
   EXPECT_CONTAINS(whyRefused(elsewhere.insert(elsewhere.find('/'), "-absent")), "another node");
+  std::string anothers = offer.ticket();
+  EXPECT_CONTAINS(whyRefused(anothers.insert(anothers.find('/') + 1, "1")), "another user");
   EXPECT_EQ(valueIn(claimDescriptor(offer.ticket())), 7);
 }
 

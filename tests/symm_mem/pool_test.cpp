@@ -1,8 +1,12 @@
 #include "symm_mem/pool.hpp"
 
+#include <sys/wait.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <semaphore>
+#include <thread>
 
 #include "symm_mem/error.hpp"
 #include "tests/support/expect.hpp"
@@ -197,6 +201,43 @@ TEST(Pool, RandomUseFromSeveralThreadsNeverSharesAByte) {
   EXPECT_GT(refusals, 0);
   EXPECT_EQ(pool.usage().usedBytes, 0);
   EXPECT_NO_THROW(pool.allocate(limit, limit));
+}
+
+TEST(Pool, SaysSoWhenItHasNoWindowLeft) {
+  AdjacentProvider provider;
+  Pool pool(provider);
+  // A limit that creeps up keeps every window small.
+  size_t limit = 0;
+  for (int window = 0; window < kMaxPoolWindows; ++window) pool.allocate(kMiB, limit += kMiB);
+  EXPECT_CONTAINS(messageOf<Unavailable>([&] { pool.allocate(kMiB, SIZE_MAX); }), "256 windows");
+}
+
+TEST(Pool, AChildMayFreeWhileAThreadOfItsParentHasTheLock) {
+  struct SlowProvider : AdjacentProvider {
+    Window allocate(size_t bytes) override {
+      if (bytes > 2 * kMiB) {
+        entered.release();
+        mayLeave.acquire();
+      }
+      return AdjacentProvider::allocate(bytes);
+    }
+    std::binary_semaphore entered{0};
+    std::binary_semaphore mayLeave{0};
+  } provider;
+  Pool pool(provider);
+  std::byte* block = pool.allocate(kMiB, SIZE_MAX);
+  const std::jthread growing([&] { pool.allocate(4 * kMiB, SIZE_MAX); });
+  provider.entered.acquire();
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(30);
+    pool.free(block);
+    _exit(0);
+  }
+  provider.mayLeave.release();
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 }  // namespace

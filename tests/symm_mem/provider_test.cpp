@@ -12,7 +12,7 @@
 #include "symm_mem/memfd_provider.hpp"
 #include "symm_mem/record.hpp"
 #include "symm_mem/symmetric_window.hpp"
-#include "symm_mem/ucx/provider.hpp"
+#include "symm_mem/ucx_guard.hpp"
 #include "tests/support/expect.hpp"
 #include "tests/support/heap_provider.hpp"
 #include "tests/support/ranks.hpp"
@@ -35,7 +35,7 @@ class Providers : public testing::TestWithParam<const char*> {
     const std::string name = GetParam();
     if (name == "heap") return std::make_unique<HeapProvider>();
     if (name == "memfd") return std::make_unique<MemfdProvider>();
-    return openUcxProvider(kUcxDirectory);
+    return openGuardedUcxProvider(kUcxDirectory);
   }
 
   std::unique_ptr<Provider> owner_ = open();
@@ -105,8 +105,7 @@ TEST_P(Providers, LeaveNoDescriptorOrSharedMappingBehind) {
   cycle();
   const auto before = resources();
   for (int round = 0; round < 20; ++round) cycle();
-  // The thread that serves descriptors may not have closed its last connection yet.
-  EXPECT_LE(resources(), before + 1);
+  EXPECT_EQ(resources(), before);
 }
 
 TEST_P(Providers, MakeAWindowThatEveryRankWrites) {
@@ -127,6 +126,24 @@ TEST_P(Providers, MakeAWindowThatEveryRankWrites) {
 
 INSTANTIATE_TEST_SUITE_P(, Providers, testing::ValuesIn(kProviders),
                          [](const auto& info) { return std::string(info.param); });
+
+#ifdef FSDP_UCX_DIRECTORY
+TEST(UcxHandles, WithAnAddressOrSizeOutsideTheSegmentAreRefused) {
+  const auto owner = openGuardedUcxProvider(kUcxDirectory);
+  const auto peer = openGuardedUcxProvider(kUcxDirectory);
+  const Window window = owner->allocate(1 << 16);
+  const auto whyRefused = [&](size_t field, const std::string& text) {
+    auto fields = splitFields(window.handle);
+    fields.at(field) = text;
+    return messageOf<Unavailable>([&] { peer->map(joinFields(fields)); });
+  };
+  const auto address = reinterpret_cast<uintptr_t>(window.memory->data());
+  EXPECT_CONTAINS(whyRefused(3, concat(address + 4096)), "outside its segment");
+  EXPECT_CONTAINS(whyRefused(4, concat((1 << 16) + 1)), "outside its segment");
+  EXPECT_CONTAINS(whyRefused(4, concat(UINT64_MAX)), "outside its segment");
+  for (const size_t field : {3, 4}) EXPECT_CONTAINS(whyRefused(field, "many"), "malformed number");
+}
+#endif
 
 std::string whyNoWindow(Provider& provider, Rank& self, size_t bytes) {
   return messageOf<Unavailable>(

@@ -3,6 +3,7 @@
 
 #include "tests/coalescing/cuda/device_rank.hpp"
 #include "tests/coalescing/cuda/layouts.hpp"
+#include "tests/support/short_sighted_provider.hpp"
 
 namespace fsdp::test {
 namespace {
@@ -126,6 +127,32 @@ TEST(DevicePool, TheStagedPolicyIgnoresPairedBuffers) {
     rank.submit(job, 0);
     rank.finish();
     rank.expectResult(job, Route::Staged, Form::CopyEngines);
+  });
+}
+
+TEST(DevicePool, TheKernelDoesNotFollowALocationOutsideAPeersWindow) {
+  Group group(2, Queues::PerStream, Form::Kernel);
+  group.opens = false;
+  group.fails = true;
+  runOnDevices(group, [](DeviceRank& rank) {
+    ShortSightedProvider provider(rank.provider);
+    Pool pool(provider);
+    DeviceSettings settings = rank.group.settings;
+    settings.onFailure = [](const std::string&) {};
+    const auto channel =
+        DeviceChannel::open(rank.rendezvous, pool, rank.hostMemory, rank.device, settings);
+    provider.shortens = rank.rank == 0;
+    const RankCall own(symmetricCall(Collective::ReduceScatter, 2, 1), rank.rank, pool);
+    channel->pair({});
+    channel->enqueue(own.call(), rank.streams[0].get(), [](const Outcome&) { ADD_FAILURE(); });
+    channel->drain();
+    EXPECT_THAT(channel->board().failure(),
+                HasSubstr("the device of rank 0 failed: a kernel trapped"));
+    if (rank.rank == 0) {
+      EXPECT_EQ(own.changed(), "");
+    }
+    rank.device.synchronize();
+    rank.barrier();
   });
 }
 

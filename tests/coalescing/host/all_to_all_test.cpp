@@ -130,5 +130,21 @@ TEST(Splits, TheMessageNamesRowsAndAFewPairs) {
   EXPECT_CONTAINS(message, "; and 5 more.");
 }
 
+// The counts agree, so only the header's size in bytes is wrong: too small, and then too large.
+TEST(AllToAll, APeersLongestShareIsChecked) {
+  for (const uint32_t elementBytes : {1U, UINT32_MAX}) {
+    runRanks(2, [&](Rank& self) {
+      Member member(self);
+      const RankCall own(exchangeOf({{0, 0}, {1000, 0}}), self.rank, member.pool);
+      Call call = own.call();
+      if (self.rank == 1) call.splits.sends[0].elementBytes = elementBytes;
+      EXPECT_CONTAINS(messageOf<GroupFailure>([&] { member.channel.run(call); }),
+                      concat("rank 1 gives its longest share of an all_to_all as ",
+                             uint64_t{1000} * elementBytes, " bytes"));
+      EXPECT_EQ(own.changed(), "");
+    });
+  }
+}
+
 }  // namespace
 }  // namespace fsdp::test

@@ -6,6 +6,8 @@
 #include "symm_mem/error.hpp"
 #include "symm_mem/memfd_provider.hpp"
 #include "tests/coalescing/host/member.hpp"
+#include "tests/support/expect.hpp"
+#include "tests/support/short_sighted_provider.hpp"
 
 namespace fsdp::test {
 namespace {
@@ -169,6 +171,23 @@ TEST(HostChannel, RunsTheLargestGroupAndRefusesALargerOne) {
   HeapProvider provider;
   Pool pool(provider);
   EXPECT_THROW(HostChannel(tooMany, pool, {0}), Unavailable);
+}
+
+TEST(HostChannel, DoesNotFollowALocationOutsideAPeersWindow) {
+  runRanks(2, [&](Rank& self) {
+    HeapProvider heap;
+    ShortSightedProvider provider(heap);
+    Member member(self, {kTestStagingBytes}, &provider);
+    provider.shortens = self.rank == 0;
+    const RankCall own(floats(Collective::ReduceScatter, 2, 100, kSymmetric), self.rank,
+                       member.pool);
+    EXPECT_CONTAINS(messageOf<GroupFailure>([&] { member.channel.run(own.call()); }),
+                    "rank 1 named a buffer outside its pool");
+    if (self.rank == 0) {
+      EXPECT_EQ(own.changed(), "");
+    }
+    self.barrier();
+  });
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 import random
 import resource
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fsdp_backend as fb
 from harness import OUR_PATHS, each, on_ranks
 from harness.calls import check_group_works
+from hygiene.inspection import private_bytes
 
 MIB = 2**20
 
@@ -21,13 +21,6 @@ def peak_bytes(rank):
     if rank.on_cuda:
         return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def private_bytes(rank):
-    """Resident memory other than shared mappings, and torch's memory on the device."""
-    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
-    on_device = torch.cuda.memory_allocated() if rank.on_cuda else 0
-    return (resident - shared) * resource.getpagesize() + on_device
 
 
 @on_ranks(2, fresh=True)

@@ -1,0 +1,100 @@
+"""Another user gets no window of the test's ranks, even knowing their paths and tickets."""
+
+import os
+import re
+import socket
+import stat
+from pathlib import Path
+
+import pytest
+
+from harness import OUR_PATHS, each
+from harness.calls import check_group_works
+from hygiene.inspection import (
+    PROVIDERS,
+    in_fork,
+    ranks_with,
+    server_names,
+    shared_windows,
+    window_files,
+)
+
+pytestmark = [
+    pytest.mark.host_only("it is about host memory"),
+    pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user"),
+]
+NOBODY = 65534
+
+
+def as_user(uid, body):
+    def switch():
+        os.setgroups([])
+        os.setresuid(uid, uid, uid)  # it stays in the ranks' group, which must not help
+        return body()
+
+    return in_fork(switch)
+
+
+def can_open(path):
+    try:
+        os.close(os.open(path, os.O_RDONLY))
+    except PermissionError:
+        return False
+    return True
+
+
+def open_windows_as_others(rank):
+    for path in OUR_PATHS:
+        check_group_works(rank.via(path))
+    pid = os.getpid()
+    paths = window_files(pid) + [f"/proc/{pid}/map_files/{span}" for span in shared_windows()]
+    assert len(paths) >= 9
+    assert as_user(0, lambda: set(map(can_open, paths))) == {True}
+    assert as_user(NOBODY, lambda: set(map(can_open, paths))) == {False}
+    for file in window_files():  # UCX's had a name for a moment
+        if os.readlink(file).startswith("/dev/shm"):
+            assert stat.S_IMODE(file.stat().st_mode) == 0o600
+
+
+@each("provider", PROVIDERS)
+def test_windows_cannot_be_opened(launcher, provider):
+    with ranks_with(launcher, provider) as ranks:
+        ranks.run(open_windows_as_others)
+
+
+def ask(ticket):
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    link.bind("")
+    link.connect((b"\0" + ticket.split(b"/")[0]).ljust(108, b"\0"))
+    link.send(ticket)
+    return link
+
+
+def descriptors_from(link):
+    return len(socket.recv_fds(link, 128, 1)[1])
+
+
+def claim_as_others(rank):
+    for path in OUR_PATHS:
+        check_group_works(rank.via(path))
+    [server] = server_names()
+    store = Path(rank.process.folder, "store1").read_bytes()  # the file keeps erased keys
+    name = server.strip("@").encode()
+    ticket = re.findall(name + rb"/0/[0-9a-f]+-[0-9a-f]+", store)[-1]  # of the pool's window
+
+    def ask_as_nobody_and_then_as_the_owner():
+        os.setresuid(NOBODY, NOBODY, 0)
+        strangers = ask(ticket)
+        os.setresuid(0, 0, 0)
+        assert descriptors_from(ask(ticket)) == 1  # so the earlier request has been dealt with
+        strangers.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            descriptors_from(strangers)
+
+    in_fork(ask_as_nobody_and_then_as_the_owner)
+    check_group_works(rank.in_new_group())
+
+
+def test_a_valid_ticket_gets_no_descriptor(launcher):
+    with ranks_with(launcher, "memfd") as ranks:
+        ranks.run(claim_as_others)
