@@ -15,7 +15,7 @@ INSTALL := pip install --quiet --no-build-isolation --no-deps
 export PATH := $(if $(filter %-gpu,$(MAKECMDGOALS)),,$(BIN):)$(PATH)
 
 .PHONY: demo bench test test-python test-cpp test-full test-host-only lint format install clean
-.PHONY: chaos install-gpu test-gpu bench-gpu
+.PHONY: chaos soak install-gpu test-gpu bench-gpu
 
 demo: install
 	$(BIN)/python -m fsdp_backend.demo
@@ -47,6 +47,9 @@ test-python: install $(VENV)/wrappers
 chaos: install
 	PYTHONPATH=tests/python $(BIN)/python -m chaos --trials $(TRIALS) --seed $(SEED) \
 		$(if $(JOBS),--jobs $(JOBS))
+
+soak: install
+	SOAK_CALLS=1000000 $(BIN)/python -m pytest -rP tests/python/hygiene/test_soak.py
 
 # The two lower layers, under the sanitizers that the target names.
 test-cpp: sanitize-address+undefined sanitize-thread

@@ -10,6 +10,8 @@ namespace {
 
 // As many as Gloo has: while one is in a callback that waits for a later call, the other runs it.
 constexpr size_t kWorkers = 2;
+constexpr size_t kMostWaiting = 1024;
+constexpr std::chrono::seconds kLongestHoldBack{5};
 
 thread_local const void* servedQueue = nullptr;
 std::atomic<int64_t> unsettledCalls{0};
@@ -27,6 +29,7 @@ struct HostQueue::State {
   void runNext(std::unique_lock<std::mutex>& lock);
   // Returns when the first `count` entries have run. The caller runs any that nobody has taken.
   void runThrough(uint64_t count, std::unique_lock<std::mutex>& lock);
+  void holdBack(std::unique_lock<std::mutex>& lock);
   void serve();
 
   std::mutex mutex;
@@ -36,6 +39,7 @@ struct HostQueue::State {
   uint64_t submitted = 0;
   uint64_t finished = 0;
   uint64_t lastRealCall = 0;
+  std::optional<uint64_t> stalledAt;
   bool running = false;
   bool closed = false;
 };
@@ -143,6 +147,16 @@ void HostQueue::State::runThrough(uint64_t count, std::unique_lock<std::mutex>& 
   }
 }
 
+// A program that never waits would pile up calls and their tensors. But a queue that stands still
+// may need what the caller does next, so that one is left to grow.
+void HostQueue::State::holdBack(std::unique_lock<std::mutex>& lock) {
+  const uint64_t before = finished;
+  if (waiting.size() <= kMostWaiting || stalledAt == before) return;
+  if (!entryFinished.wait_for(lock, kLongestHoldBack, [&] { return finished != before; })) {
+    stalledAt = before;
+  }
+}
+
 void HostQueue::State::serve() {
   c10::setThreadName("fsdp_host");
   std::unique_lock lock(mutex);
@@ -185,6 +199,7 @@ WorkPtr HostQueue::submit(Job job) {
     if (!job.async) work->c10d::Work::wait();
     return work;
   }
+  state_->holdBack(lock);
   lock.unlock();
   state_->workerNeeded.notify_one();
   return work;

@@ -1,11 +1,14 @@
 #include "symm_mem/host_provider.hpp"
 
+#include <fcntl.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <fstream>
 
+#include "symm_mem/descriptor.hpp"
 #include "symm_mem/fork.hpp"
 #include "symm_mem/memfd_provider.hpp"
 #include "symm_mem/ucx/messenger.hpp"
@@ -32,15 +35,32 @@ void requireRoomyDevShm() {
   }
 }
 
-HostProvider choose() {
+// UCX aborts the process if it runs out of descriptors as it starts.
+void requireDescriptorsForUcx() {
+  std::array<Descriptor, 32> spare;
+  for (Descriptor& one : spare) {
+    one = Descriptor(checkSystem(open("/", O_PATH | O_CLOEXEC), "finding descriptors for UCX"));
+  }
+}
+
+std::atomic<pid_t> ucxUser = 0;
+
+template <class Part>
+std::unique_ptr<Part> startUcx(std::unique_ptr<Part> (*start)(const std::string&)) {
   // A child's copy of UCX has lost its thread, and perhaps holds its locks.
-  static std::atomic<bool> ucxRuns = false;
+  if (ucxUser != 0 && ucxUser != getpid()) {
+    throw Unavailable("this process was forked from one that uses UCX");
+  }
+  requireDescriptorsForUcx();
+  auto started = start(ucxDirectory());
+  ucxUser = getpid();
+  return started;
+}
+
+HostProvider choose() {
   try {
-    if (ucxRuns) throw Unavailable("this process was forked from one that uses UCX");
     requireRoomyDevShm();
-    Provider& ucx = *openGuardedUcxProvider(ucxDirectory()).release();
-    ucxRuns = true;
-    return {ucx, "ucx"};
+    return {*startUcx(openGuardedUcxProvider).release(), "ucx"};
   } catch (const Unavailable& error) {
     return {*new MemfdProvider, concat("memfd (", error.what(), ")")};
   }
@@ -57,7 +77,7 @@ void setUcxDirectory(std::string directory) {
 }
 
 std::unique_ptr<Messenger> openHostMessenger() {
-  return openUcxMessenger(ucxDirectory());
+  return startUcx(openUcxMessenger);
 }
 
 const HostProvider& hostProvider() {

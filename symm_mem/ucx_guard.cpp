@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 
-#include <array>
 #include <filesystem>
 #include <fstream>
 #include <optional>
@@ -62,7 +61,6 @@ void requireWholeSegment(const Mapping& mapping) {
 class UcxGuard : public Provider {
  public:
   explicit UcxGuard(const std::string& libraryDirectory) {
-    requireDescriptorsForUcx();
     const ScratchDirectory scratch(path_);
     const ScopedVariable variable(kSegmentDirectory, path_);
     ucx_ = openUcxProvider(libraryDirectory);
@@ -113,13 +111,6 @@ class UcxGuard : public Provider {
 
 std::unique_ptr<Provider> openGuardedUcxProvider(const std::string& directory) {
   return std::make_unique<UcxGuard>(directory);
-}
-
-void requireDescriptorsForUcx() {
-  std::array<Descriptor, 32> spare;
-  for (Descriptor& one : spare) {
-    one = Descriptor(checkSystem(open("/", O_PATH | O_CLOEXEC), "finding descriptors for UCX"));
-  }
 }
 
 }  // namespace fsdp

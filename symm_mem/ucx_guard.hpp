@@ -9,8 +9,4 @@ namespace fsdp {
 // As openUcxProvider.
 std::unique_ptr<Provider> openGuardedUcxProvider(const std::string& directory);
 
-// UCX aborts the process if it runs out of descriptors as it starts. Throws Unavailable unless
-// there are enough for a context and a worker.
-void requireDescriptorsForUcx();
-
 }  // namespace fsdp

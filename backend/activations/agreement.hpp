@@ -19,7 +19,7 @@ namespace fsdp::activations {
 
 struct Key {
   int64_t scope = 0;
-  Digest digest;
+  Digest digest{};
   int64_t bytes = 0;
   int32_t onGpu = 0;
   int32_t occurrence = 0;  // tells equal tensors apart; negative for a bundle

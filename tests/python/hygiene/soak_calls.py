@@ -25,22 +25,25 @@ class Member:
 
 
 class Call:
-    """Each tensor's values are a stretch of its rank's noise, from a random place."""
+    """Each tensor's values are a stretch of its rank's noise, from a random place.
 
-    def __init__(self, member, draw):
-        self.member, self.draw = member, draw
+    `draw` chooses the values and the path, and `shape` the sizes and dtypes.
+    """
+
+    def __init__(self, member, draw, shape):
+        self.member, self.draw, self.shape = member, draw, shape
         self.path = draw.choice(("direct", "staged"))
         self.outputs, self.inputs, self.expected = [], [], []
         self.prepare()
 
     def stretch(self, least=1):
         start = self.draw.randrange(SHIFTS)
-        longest = LONGEST // 3 if self.draw.random() < 0.03 else 300
-        return slice(start, start + self.draw.randrange(least, longest))
+        longest = LONGEST // 3 if self.shape.random() < 0.05 else 300
+        return slice(start, start + self.shape.randrange(least, longest))
 
     def lists(self):
         """Each at least so long that no rank's shard is empty."""
-        return [self.stretch(least=6) for _ in range(self.draw.choice((1, 1, 1, 3)))]
+        return [self.stretch(least=6) for _ in range(self.shape.choice((1, 1, 1, 3)))]
 
     def place(self, values, dtype=torch.float32):
         if self.path == "staged":
@@ -63,7 +66,7 @@ class ReduceScatter(Call):
         member = self.member
         for stretch in self.lists():
             values = member.noise[member.index][stretch]
-            self.inputs.append(self.place(values, self.draw.choice(DTYPES)))
+            self.inputs.append(self.place(values, self.shape.choice(DTYPES)))
             self.expect(member.sums[stretch].chunk(member.size)[member.index])
 
     def issue(self, async_op):
@@ -78,7 +81,7 @@ class AllGather(Call):
         member = self.member
         for stretch in self.lists():
             shards = [noise[stretch] for noise in member.noise]
-            self.inputs.append(self.place(shards[member.index], self.draw.choice(DTYPES)))
+            self.inputs.append(self.place(shards[member.index], self.shape.choice(DTYPES)))
             self.expect(torch.cat(shards))
 
     def issue(self, async_op):

@@ -2,6 +2,7 @@
 
 import random
 import resource
+import time
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fsdp_backend as fb
 from harness import OUR_PATHS, each, on_ranks
-from harness.calls import check_group_works
+from harness.calls import ahead_of_peers, check_group_works
 from hygiene.inspection import private_bytes
 
 MIB = 2**20
@@ -65,13 +66,55 @@ def test_calls_of_changing_sizes(rank, wait, calls):
         count = sizes.randrange(1, 16_000)
         source, output = rank.empty((2 * count,)).fill_(number + rank.index), rank.empty((count,))
         work = fb.reduce_scatter(output, source, async_op=True)
-        if wait or number % 20 == 0:  # without any wait the queue itself would grow
+        if wait or number % 20 == 0:  # a longer queue has a test of its own
             work.wait()
             assert output[-1].item() == 2 * number + 1
 
     rank.empty((4 * MIB,))  # grows the pool once, before peers map it
     with rank.expect(reduce_scatter=calls):
         assert_levels_off(rank, step, calls)
+
+
+@pytest.mark.host_only("on CUDA the driver's queue holds the caller back")
+@on_ranks(2, paths=["direct"], fresh=True, seconds=400)
+def test_a_rank_that_never_waits_is_held_back_by_a_slow_peer(rank):
+    sizes, peak, total = random.Random(0), 0, torch.zeros(1000)
+    with rank.expect(reduce_scatter=10_000):
+        for number in range(10_000):
+            count = sizes.randrange(500, 1000)
+            source = rank.empty((2 * count,)).fill_(1 + rank.index)
+            work = fb.reduce_scatter(total[:count], source, accumulate=True, async_op=True)
+            if rank.index == 1:
+                work.wait()
+                time.sleep(1e-4)
+            elif number % 100 == 0:
+                peak = max(peak, rank.memory()["pool_used_bytes"])
+        work.wait()
+    assert (total[:500] == 30_000).all()
+    assert peak < 1100 * 8192  # all of the calls' inputs take 60 MB
+
+
+@pytest.mark.slow
+@pytest.mark.host_only("on CUDA the driver's queue holds the caller back")
+@on_ranks(2)
+def test_a_rank_is_not_held_back_for_good_by_a_peer_that_waits_for_it(rank):
+    check_group_works(rank)
+    tensors = [torch.tensor([number + rank.index]) for number in range(1500)]
+    with rank.expect(all_reduce=len(tensors)):
+        with ahead_of_peers(rank):
+            works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+        works[-1].wait()
+    assert torch.cat(tensors).tolist() == list(range(1, 3000, 2))
+
+
+@on_ranks(2, paths=OUR_PATHS, seconds=400)
+@each("count", [5000, pytest.param(100_000, marks=pytest.mark.slow)])
+def test_a_call_has_no_limit_on_its_tensors(rank, count):
+    values = torch.arange(2.0 * count, device=rank.device)
+    inputs, output = rank.place(values + rank.index), rank.empty((count,)).zero_()
+    with rank.expect(reduce_scatter=1):
+        fb.reduce_scatter(output.split(1), inputs.split(2))
+    assert torch.equal(output, 2 * values[rank.index :: 2] + 1)
 
 
 @on_ranks(2, fresh=True, seconds=400)

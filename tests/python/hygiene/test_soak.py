@@ -14,11 +14,12 @@ import torch
 import torch.distributed as dist
 
 import fsdp_backend as fb
-from harness import on_ranks
 from hygiene.inspection import private_bytes, shared_windows
 from hygiene.soak_calls import KINDS, Member
 
 CALLS = int(os.environ.get("SOAK_CALLS", "6000"))
+# A short run soon has a plan for each. A long one keeps overflowing the cache of plans.
+SHAPES = CALLS // 200
 # By thread. Members of a group issue its calls in one order, so each group has one thread.
 GROUPS = [[(0, 1, 2), (0, 1), (1, 2)], [(0, 1, 2), (0, 2)]]
 MOST_IN_FLIGHT = 4
@@ -35,7 +36,7 @@ def drive(members, seeds, paths):
         if member is None:
             continue
         [kind] = draw.choices(list(KINDS), KINDS.values())
-        call = kind(member, draw)
+        call = kind(member, draw, random.Random(draw.randrange(SHAPES)))
         paths[member.group][call.op, call.path] += 1
         work = call.issue(async_op=draw.random() < 0.4)
         if work is None:
@@ -65,9 +66,7 @@ def holdings(groups):
     }
 
 
-@pytest.mark.host_only("ranks on one GPU cannot run two groups' kernels side by side")
-@on_ranks(3, fresh=True, seconds=300 + CALLS // 50, env={"FSDP_BACKEND_STAGING_SIZE": "64KiB"})
-def test_soak(rank):
+def soak(rank):
     def join(ranks):
         group = dist.new_group(ranks)
         return Member(group, ranks, rank.index) if rank.index in ranks else None
@@ -93,7 +92,14 @@ def test_soak(rank):
         }
         assert taken == expected and expected.total() > 256
         assert {path for _, path in taken} == {"direct", "staged", "stock"}
-    print("private MiB:", *(f"{size / MIB:.1f}" for size in private))
     assert all(later == held[1] for later in held[1:]), held
-    # Caches of plans fill and empty, so peaks are compared.
-    assert max(private[PHASES // 2 :]) - max(private[: PHASES // 2]) < 4 * MIB, private
+    assert max(private[PHASES // 2 :]) - max(private[: PHASES // 2]) < 2 * MIB, private
+    return private
+
+
+@pytest.mark.host_only("ranks on one GPU cannot run two groups' kernels side by side")
+def test_soak(launcher):
+    with launcher.fresh(3, env={"FSDP_BACKEND_STAGING_SIZE": "64KiB"}) as ranks:
+        for private in ranks.run(soak, seconds=300 + CALLS // 50):
+            print("private MiB after each tenth:", *(f"{size / MIB:.1f}" for size in private))
+        ranks.leave()
