@@ -61,6 +61,8 @@ void requireWholeSegment(const Mapping& mapping) {
 class UcxGuard : public Provider {
  public:
   explicit UcxGuard(const std::string& libraryDirectory) {
+    static std::mutex environment;
+    const std::lock_guard lock(environment);
     const ScratchDirectory scratch(path_);
     const ScopedVariable variable(kSegmentDirectory, path_);
     ucx_ = openUcxProvider(libraryDirectory);
