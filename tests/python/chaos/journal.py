@@ -34,7 +34,7 @@ class Attempt:
 class Journal:
     attempts: dict = field(default_factory=dict)  # by step
     struck: float | None = None  # when the fault came, on the victim
-    starved: float = 0  # seconds without a core, from the fault's step to the latest error
+    starved: float = 0  # seconds without a core, from the first step at risk to the last error
     report: dict | None = None
     destroyed: bool = False
 

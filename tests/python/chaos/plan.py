@@ -86,6 +86,12 @@ class Trial:
         return len(self.steps) - 2
 
     @property
+    def first_at_risk(self):
+        """The earliest step that a peer can still be in when the fault comes."""
+        blocking = [at for at, step in enumerate(self.steps[: self.at]) if step.wait == "blocking"]
+        return max(blocking, default=0)
+
+    @property
     def needs_timeout(self):
         """Elsewhere the group's timeout is too long to end any wait of a trial."""
         if self.fault is Fault.KILL:

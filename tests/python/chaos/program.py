@@ -23,7 +23,7 @@ WINDOW_BYTES = 2 << 20  # the least by which the pool grows
 
 
 def take_part(rank, trial, timeout, program):
-    """`timeout` is the group's from the fault's step on, if the fault needs one."""
+    """`timeout` is the group's from the first step at risk on, if the fault needs one."""
     gc.freeze()  # or a collection would copy every page that we share with the fork server
     limit = 4 * WINDOW_BYTES if trial.fault is Fault.FULL_POOL else POOL_LIMIT
     rank.process.init(pg_options=fb.Options(staging_size=SMALL_STAGING, pool_limit=limit))
@@ -50,7 +50,7 @@ class Program:
                 self._await_fault()
             if position > trial.last_chance:
                 self._settle()  # so this call is made after the failure is known
-            if position == trial.at:
+            if position == trial.first_at_risk:
                 self._starved_before = seconds_without_a_core()
                 if trial.needs_timeout:
                     dist.group.WORLD.set_timeout(timedelta(seconds=self._timeout))

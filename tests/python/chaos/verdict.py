@@ -100,9 +100,10 @@ def _must_fail(trial, step, journal):
 def _may_fail(trial, step, attempt, struck):
     if trial.fault in FATAL:
         return struck is not None and attempt.ended >= struck
-    if trial.fault is Fault.SKIP:
+    # A rank that runs out of memory when its peers have already begun fails the group.
+    if trial.fault in (Fault.SKIP, Fault.NO_HEAP):
         return step >= trial.at
-    return trial.fault in (Fault.WRONG_SIZE, Fault.NO_HEAP) and step == trial.at
+    return trial.fault is Fault.WRONG_SIZE and step == trial.at
 
 
 def _check_results(verdict, trial, rank, journal, struck):
