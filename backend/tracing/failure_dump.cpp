@@ -36,8 +36,9 @@ Shared& shared() {
 }
 
 bool isAskedFor() {
-  return Recorder::get().isOn() &&
-         c10d::getCvarBool({"TORCH_FR_DUMP_ON_TIMEOUT", "TORCH_NCCL_DUMP_ON_TIMEOUT"}, true);
+  // One at a time, here and below, or PyTorch calls the name deprecated that earlier releases need.
+  const bool forNccl = c10d::getCvarBool({"TORCH_NCCL_DUMP_ON_TIMEOUT"}, true);
+  return Recorder::get().isOn() && c10d::getCvarBool({"TORCH_FR_DUMP_ON_TIMEOUT"}, forNccl);
 }
 
 // In place of PyTorch's default writer, so that the files that NCCL writes have our calls too.
@@ -137,8 +138,9 @@ void FailureDump::afterError(bool isMismatch) {
 void dumpFlightRecord() {
   if (!isAskedFor()) return;
   write(/*withStacks=*/false);
-  const std::chrono::milliseconds limit(c10d::getCvarInt(
-      {"TORCH_FR_WAIT_TIMEOUT_DUMP_MILSEC", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"}, 15'000));
+  const int forNccl = c10d::getCvarInt({"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"}, 15'000);
+  const std::chrono::milliseconds limit(
+      c10d::getCvarInt({"TORCH_FR_WAIT_TIMEOUT_DUMP_MILSEC"}, forNccl));
   std::packaged_task<void()> task(writeWithStacks);
   const std::future<void> written = task.get_future();
   std::thread(std::move(task)).detach();

@@ -1,12 +1,21 @@
 """A c10d backend for sharded training. Importing it registers the name "fsdp"."""
 
-from fsdp_backend._functions import all_gather, empty, reduce_scatter, register, report
-from fsdp_backend._process_group import ProcessGroupFSDP
-from fsdp_backend._registration import register_backend
-from fsdp_backend.activations import gather_activations, scatter_activations, shard_activations
-from fsdp_backend.checkpointing import checkpoint_context
-from fsdp_backend.fsdp2 import attach
-from fsdp_backend.options import Options
+import sys
+
+try:
+    from fsdp_backend._functions import all_gather, empty, reduce_scatter, register, report
+    from fsdp_backend._process_group import ProcessGroupFSDP
+    from fsdp_backend._registration import register_backend
+    from fsdp_backend.activations import gather_activations, scatter_activations, shard_activations
+    from fsdp_backend.checkpointing import checkpoint_context
+    from fsdp_backend.fsdp2 import attach
+    from fsdp_backend.options import Options
+except ImportError:
+    # `python -m fsdp_backend` imports the package first, and its doctor is there to explain this.
+    if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)].removeprefix("-m") != __name__:
+        raise
+else:
+    register_backend()
 
 __all__ = [
     "Options",
@@ -22,5 +31,3 @@ __all__ = [
     "scatter_activations",
     "shard_activations",
 ]
-
-register_backend()

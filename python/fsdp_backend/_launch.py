@@ -165,6 +165,13 @@ def _run_local_rank(index: int, main: RankMain, layout: Layout, store_path: str)
 def _run_rank(
     main: RankMain, layout: Layout, store: dist.Store, index: int, local_index: int
 ) -> int:
+    passed = main(Rank(index, prepare_rank(layout, index, local_index), layout, store))
+    # Rank 0 prints the verdict, so another rank that failed first could cut it short.
+    return 0 if passed or index != 0 else 1
+
+
+def prepare_rank(layout: Layout, index: int, local_index: int) -> torch.device:
+    """Gives this process its threads and its device."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(max(_count_cores() // layout.local_size, 1), _MAX_THREADS))
 
@@ -177,10 +184,7 @@ def _run_rank(
         os.environ.update(NCCL_HOSTID=f"fsdp-backend-{index}", NCCL_IB_DISABLE="1")
         if layout.local_size == layout.world_size:
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-
-    passed = main(Rank(index, device, layout, store))
-    # Rank 0 prints the verdict, so another rank that failed first could cut it short.
-    return 0 if passed or index != 0 else 1
+    return device
 
 
 def _count_cores() -> int:

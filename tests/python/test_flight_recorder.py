@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as bindings
 
-from harness import ALL_PATHS, each, on_ranks, surface
+from harness import ALL_PATHS, each, on_hosts, on_ranks, surface
 from harness.calls import AllGather, AllReduce, Entry, ReduceScatter, check_group_works
 
 raises_on_host = pytest.mark.host_only("on CUDA a failure ends the process")
@@ -80,6 +80,14 @@ def test_our_calls_and_delegated_ones_form_one_sequence_with_their_paths(rank):
     assert first["input_dtypes"] == first["output_dtypes"] == ["Float"]
     assert ("check", surface.__file__) in [(f["name"], f["filename"]) for f in first["frames"]]
     assert rank.on_cuda or {e["state"] for e in entries} == {"completed"}
+
+
+@on_hosts("2x2")
+def test_calls_across_nodes_have_their_path(rank):
+    member = rank.in_new_group()
+    ReduceScatter(member, Entry((8,))).complete()
+    dist.broadcast(torch.zeros(3, device=rank.device), 0, group=member.group)
+    assert [entry["path"] for entry in entries_of(member)] == ["network", "stock"]
 
 
 @on_ranks(2)

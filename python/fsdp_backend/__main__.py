@@ -1,0 +1,41 @@
+"""`python -m fsdp_backend doctor`."""
+
+import argparse
+import faulthandler
+import sys
+
+from fsdp_backend._launch import at_least
+from fsdp_backend.doctor import examine, is_launched, longest_run
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m fsdp_backend")
+    summary = "checks the installation, the topology and each collective's path"
+    doctor = parser.add_subparsers(required=True, dest="command").add_parser(
+        "doctor",
+        help=summary,
+        description=f"The doctor {summary}, and says how to mend what it finds. It starts its own "
+        "ranks, or joins those of torchrun. The exit status is 1 if it found a problem.",
+    )
+    doctor.add_argument(
+        "--ranks",
+        type=at_least(1),
+        help="how many ranks to start, without torchrun (default: one per GPU, and at least 2)",
+    )
+    doctor.add_argument(
+        "--timeout",
+        type=at_least(1),
+        default=60,
+        metavar="SECONDS",
+        help="how long a rank waits for another (default: %(default)s)",
+    )
+    flags = parser.parse_args()
+    if flags.ranks and is_launched():
+        doctor.error("argument --ranks: the launcher has already started the ranks")
+    # For what has no limit of its own, such as a store whose server has been stopped.
+    faulthandler.dump_traceback_later(longest_run(flags.timeout), exit=True)
+    return examine(flags.ranks, flags.timeout)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
