@@ -49,13 +49,14 @@ WorkPtr Engine::run(Request request, Timing timing) {
 void Engine::execute(const Request& request) {
   const std::string_view name = request.name();
   const auto stockReason = whyStock();
-  if (stockReason && !stockReason->empty()) {
+  const auto reason = stockReason ? stockReason : whyNotThis(request);
+  if (reason && !reason->empty()) {
     TORCH_CHECK_WITH(DistBackendError, group_.settings.path == PathChoice::Auto, "fsdp: ", name,
-                     " cannot take the path that the option path demands: ", *stockReason);
-    group_.fallBack(name, *stockReason);
+                     " cannot take the path that the option path demands: ", *reason);
+    group_.fallBack(name, *reason);
   }
 
-  const bool ours = !stockReason && !hasStockSize(request, group_.settings);
+  const bool ours = !reason && !hasStockSize(request, group_.settings);
   std::unique_ptr<Lowering> lowering;
   std::optional<Verification> verification;
   Call call;

@@ -81,6 +81,8 @@ class Engine {
   virtual void checkSplits(const Splits& splits) = 0;
   // Why this one call cannot use the channel, if it cannot.
   virtual std::optional<std::string> whyNotNow() { return std::nullopt; }
+  // The same from its arguments, once the channel is open. The ranks still compare their calls.
+  virtual std::optional<std::string> whyNotThis(const Request& /*request*/) { return std::nullopt; }
 
   // Checks that all ranks are at a call of this name, if the channel is open.
   void announce(std::string_view name);

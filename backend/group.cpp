@@ -1,6 +1,7 @@
 #include "backend/group.hpp"
 
 #include <c10/util/hash.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <random>
 
@@ -81,6 +82,10 @@ Group::Group(StorePtr store, c10d::Backend& gloo, const Settings& settings)
 
 std::shared_ptr<KeyValueStore> Group::keysFor(const std::string& name) const {
   return std::make_shared<PrefixedKeys>(store_, concat("fsdp/", incarnation_, '/', name, '/'));
+}
+
+StorePtr Group::storeFor(const std::string& name) const {
+  return c10::make_intrusive<c10d::PrefixStore>(concat("fsdp/", incarnation_, '/', name), store_);
 }
 
 void Group::fallBack(std::string_view op, const std::string& reason) {

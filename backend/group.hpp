@@ -13,6 +13,8 @@ struct Group {
 
   // The keys under `name`, apart from those of any earlier group that used the same store.
   std::shared_ptr<KeyValueStore> keysFor(const std::string& name) const;
+  // The same as a c10d store.
+  StorePtr storeFor(const std::string& name) const;
   // Counts a fallback, or raises if the group is strict.
   void fallBack(std::string_view op, const std::string& reason);
 

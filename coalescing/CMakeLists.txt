@@ -5,6 +5,7 @@ add_library(fsdp_coalescing STATIC
   host/channel.cpp host/mover.cpp host/reduce.cpp host/reduce_avx2.cpp
   network/host_network.cpp network/legs.cpp network/rail.cpp
   cuda/channel.cpp cuda/copy_engines.cpp cuda/graphs.cpp cuda/tables.cpp cuda/watchdog.cpp)
+target_sources(fsdp_coalescing PRIVATE cuda/parts.cpp network/device_network.cpp)
 target_link_libraries(fsdp_coalescing PUBLIC fsdp_symm_mem)
 
 if(FSDP_HAS_CUDA)

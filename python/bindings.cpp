@@ -5,6 +5,7 @@
 
 #include "backend/allocator.hpp"
 #include "backend/cuda/gpu.hpp"
+#include "backend/cuda/nccl_rail.hpp"
 #include "backend/host_queue.hpp"
 #include "backend/process_group.hpp"
 #include "backend/tracing/dump.hpp"
@@ -28,6 +29,19 @@ BackendPtr splitInPython(ProcessGroupFSDP& parent, const StorePtr& store,
       .attr("split_backend")(BackendPtr::unsafe_reclaim_from_nonowning(&parent), store, ranks,
                              options)
       .cast<c10::intrusive_ptr<ProcessGroupFSDP>>();
+}
+
+BackendPtr railInPython(const BackendPtr& parent, const StorePtr& store,
+                        const std::vector<int>& ranks, int rank, at::Device device) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return py::module_::import("fsdp_backend._creation")
+        .attr("create_rail")(parent, store, ranks, rank, device)
+        .cast<BackendPtr>();
+  } catch (const py::error_already_set& error) {
+    // The engine keeps this one, and may drop it without the GIL.
+    throw GroupFailure(concat("NCCL could not be set up between nodes: ", error.what()));
+  }
 }
 
 WorkPtr runCollective(ProcessGroupFSDP& group, Request request, const Arguments& arguments,
@@ -154,6 +168,7 @@ void bindGroup(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");
+  fsdp::setNcclFactory(fsdp::railInPython);
   fsdp::bindOptions(module);
   fsdp::bindGroup(module);
   fsdp::bindActivations(module);

@@ -91,7 +91,8 @@ Texts formNodes(const Texts& values) {
 std::string nameOfKernel() {
   std::string name;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> name;
-  return name;
+  const char* given = std::getenv("FSDP_NODE_ID");
+  return given != nullptr ? concat(name, '/', given) : name;
 }
 
 Node findNode(Rendezvous& group, Provider& hostMemory, const std::string& kernel) {

@@ -15,7 +15,8 @@ struct Node {
   std::string whyUnfit;
 };
 
-// Ranks try only peers with the same `kernel`, since no others can succeed.
+// Ranks try only peers with the same `kernel`, since no others can succeed. The variable
+// FSDP_NODE_ID is part of the name, so that a test can make several nodes of one machine.
 std::string nameOfKernel();
 
 // Collective. `hostMemory` provides host windows. Throws Unavailable on all ranks alike.

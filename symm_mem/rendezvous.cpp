@@ -33,7 +33,7 @@ Rendezvous::Rendezvous(std::shared_ptr<KeyValueStore> store, int rank, int size,
     : store_(std::move(store)), rank_(rank), size_(size), patience_(std::move(patience)) {}
 
 std::string Rendezvous::namesOf(std::vector<int> ranks) const {
-  for (int& rank : ranks) rank = numbers_.empty() ? rank : numbers_.at(rank);
+  for (int& rank : ranks) rank = numberOf(rank);
   return nameRanks(ranks);
 }
 
@@ -41,9 +41,7 @@ Rendezvous Rendezvous::among(const std::vector<int>& members) {
   const auto place = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
   Rendezvous part(store_, place, static_cast<int>(members.size()), patience_);
   part.prefix_ = concat(keyOf(exchanges_++, members.front()), '/');
-  for (const int member : members) {
-    part.numbers_.push_back(numbers_.empty() ? member : numbers_.at(member));
-  }
+  for (const int member : members) part.numbers_.push_back(numberOf(member));
   return part;
 }
 

@@ -36,7 +36,9 @@ class Rendezvous {
   int rank() const { return rank_; }
   int size() const { return size_; }
   const Patience& patience() const { return *patience_; }
-  // "rank 3" and "ranks 1, 3", by the numbers that they have in the user's group.
+  // In the user's group.
+  int numberOf(int rank) const { return numbers_.empty() ? rank : numbers_.at(rank); }
+  // "rank 3" and "ranks 1, 3", by those numbers.
   std::string nameOf(int rank) const { return namesOf({rank}); }
   std::string namesOf(std::vector<int> ranks) const;
 

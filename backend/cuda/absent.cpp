@@ -12,6 +12,10 @@ Gpu gpuAt(int /*ordinal*/) {
   throw Unavailable("fsdp-backend was built without CUDA; reinstall it with nvcc on the PATH");
 }
 
+bool hasFabric(int /*ordinal*/) {
+  return false;
+}
+
 StreamHandle handleOf(c10::Stream /*stream*/) {
   throw Unavailable("fsdp-backend was built without CUDA");
 }

@@ -8,7 +8,7 @@
 #include "backend/cuda/gpu.hpp"
 #include "backend/self_test.hpp"
 #include "backend/tracing/tracer.hpp"
-#include "coalescing/cuda/channel.hpp"
+#include "coalescing/network/device_network.hpp"
 #include "symm_mem/error.hpp"
 #include "symm_mem/memfd_provider.hpp"
 
@@ -65,7 +65,9 @@ WorkPtr CudaEngine::delegate(Delegation delegation) {
 }
 
 std::optional<std::string> CudaEngine::whyNotNow() {
-  if (hasTriedToOpen() || !isCapturing(queue_.currentStream())) return std::nullopt;
+  if ((hasTriedToOpen() && !network_) || !isCapturing(queue_.currentStream())) return std::nullopt;
+  // Replays would share the rail's slots with eager calls, and nothing would watch them there.
+  if (network_) return "a CUDA graph is being captured, and the group spans nodes";
   return "a CUDA graph is being captured before the group's first eager call";
 }
 
@@ -90,32 +92,38 @@ std::shared_ptr<Channel> CudaEngine::openChannel(Rendezvous& node,
   return opened;
 }
 
-size_t CudaEngine::openNetwork() {
-  throw Unavailable(concat("the group spans ", node_.count, " nodes"));
-}
-
 std::string CudaEngine::testChannel() {
+  if (network_) return testNetwork();
   std::string fault;
   channel().setCopyEngineBytes(kSelfTestCopyBytes);
   for (const int64_t elements : kSelfTestElements) {
-    const std::string found =
-        selfTest(device_, group_.rank, group_.size, elements, [&](const Call& call) {
-          channel().enqueue(call, handleOf(queue_.currentStream()), [](const Outcome&) {});
-          // PyTorch loads its kernels lazily, which may not get past one that waits for a peer.
-          channel().drain();
-          channel().board().throwIfFailed();
-        });
+    const std::string found = testWith(elements);
     if (fault.empty()) fault = found;
   }
   channel().setCopyEngineBytes(DeviceSettings{}.copyEngineBytes);
   return fault;
 }
 
+std::string CudaEngine::testWith(int64_t shardElements) {
+  return selfTest(device_, group_.rank, group_.size, shardElements, [&](const Call& call) {
+    enqueue(call, [](const Outcome&) {});
+    // PyTorch loads its kernels lazily, which may not get past one that waits for a peer.
+    channel().drain();
+    channel().board().throwIfFailed();
+  });
+}
+
+void CudaEngine::enqueue(const Call& call, Finished finished) {
+  StreamHandle stream = handleOf(queue_.currentStream());
+  if (network_) return network_->enqueue(call, stream, std::move(finished));
+  channel().enqueue(call, stream, std::move(finished));
+}
+
 void CudaEngine::runOnChannel(const Call& call, Finished finished) {
   carriesUserCalls_ = true;
   if (!call.splits.empty() || !call.shape.announced.empty()) checksNcclCalls_ = true;
   try {
-    channel().enqueue(call, handleOf(queue_.currentStream()), std::move(finished));
+    enqueue(call, std::move(finished));
   } catch (const CallRejected&) {
     announce("a collective that its path option refused");
     throw;
@@ -153,6 +161,7 @@ void CudaEngine::runSplitCheck(const Splits& splits) {
 
 // wait() has already returned, so releasing the stream would let the optimizer run on garbage.
 void CudaEngine::onFailure(const std::string& message) {
+  if (!carriesUserCalls_ || rendezvous_.patience().aborted || !endsProcessOnFailure()) abortRail();
   if (!carriesUserCalls_) return;
   const std::string text = "fsdp: the group has failed: " + message;
   queue_.failure()->set(text);

@@ -1,4 +1,5 @@
-// The engine for CUDA tensors: a DeviceChannel, with NCCL for the rest.
+// The engine for CUDA tensors: a DeviceChannel, a DeviceNetwork across nodes, and NCCL for the
+// rest.
 #pragma once
 
 #include <future>
@@ -10,6 +11,8 @@
 namespace fsdp {
 
 class DeviceChannel;
+class DeviceNetwork;
+class NcclRail;
 
 class CudaEngine final : public Engine {
  public:
@@ -29,20 +32,30 @@ class CudaEngine final : public Engine {
   WorkPtr submit(Job job) override;
   std::shared_ptr<Channel> openChannel(Rendezvous& node, const ChannelSettings& settings) override;
   size_t openNetwork() override;
-  void closeNetwork() override {}
+  void closeNetwork() override;
   std::string testChannel() override;
+  std::string testNetwork();
+  std::string testWith(int64_t shardElements);
+  void enqueue(const Call& call, Finished finished);
   void runOnChannel(const Call& call, Finished finished) override;
   size_t pair(const std::vector<PeerPools::Buffer>& buffers) override;
   std::optional<std::string> whyNotNow() override;
+  std::optional<std::string> whyNotThis(const Request& request) override;
   void checkSplits(const Splits& splits) override;
   void runSplitCheck(const Splits& splits);
   void onFailure(const std::string& message);
+  // From any thread. It does not wait.
+  void abortRail();
 
   std::mutex mutex_;
   StreamQueue queue_;
   bool closed_ = false;
   std::atomic<bool> carriesUserCalls_{false};
   std::atomic<bool> checksNcclCalls_{false};
+
+  std::mutex railMutex_;  // for threads that are not running a job
+  std::shared_ptr<NcclRail> rail_;
+  std::shared_ptr<DeviceNetwork> network_;
 
   HostQueue splitChecks_;
   uint64_t splitChecksBegun_ = 0;

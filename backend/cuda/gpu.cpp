@@ -42,6 +42,10 @@ Gpu gpuAt(int ordinal) {
   return {*gpu.device, gpu.memory};
 }
 
+bool hasFabric(int ordinal) {
+  return isOnFabric(ordinal);
+}
+
 StreamHandle handleOf(c10::Stream stream) {
   return c10::cuda::CUDAStream(stream).stream();
 }

@@ -15,6 +15,8 @@ struct Gpu {
 
 // Opened once, and kept until the process ends. Throws Unavailable.
 Gpu gpuAt(int ordinal);
+// See isOnFabric().
+bool hasFabric(int ordinal);
 StreamHandle handleOf(c10::Stream stream);
 // Names the graph capture that the stream is part of; zero if none.
 uint64_t captureOf(c10::Stream stream);

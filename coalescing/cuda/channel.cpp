@@ -53,6 +53,7 @@ void DeviceChannel::acquireDeviceResources() {
   graphs_ = std::make_unique<Graphs>(device_, homeStream_.get());
   Watchdog::Hooks hooks;
   hooks.whyStuck = [this](const auto&... what) { return whyStuck(what...); };
+  hooks.numberOf = [this](int rank) { return rendezvous_.numberOf(rank); };
   hooks.failed = settings_.onFailure;
   hooks.openGates = [this](uint32_t call, uint64_t fingerprint) {
     KernelArguments arguments = groupArguments(/*replayed=*/false);
@@ -103,34 +104,43 @@ void DeviceChannel::enqueueEagerly(Launch& launch, StreamHandle stream, Graphs::
     report(word != nullptr ? static_cast<Route>(*word) : known);
   };
 
-  const size_t unfinished =
-      watchdog_->begin({launch.plan, nextCall_, arguments.fingerprint, pairing, launch.byCopyEngine,
-                        /*replayed=*/false, std::move(finished), launch.call.splits},
-                       stream);
+  watch({launch.plan, nextCall_, arguments.fingerprint, pairing, launch.byCopyEngine,
+         /*replayed=*/false, std::move(finished), launch.call.splits},
+        stream, [&] { enqueueBatches(launch, arguments, stream); });
+}
+
+void DeviceChannel::watch(Watched call, StreamHandle stream, const std::function<void()>& enqueue) {
+  const auto plan = call.plan;
+  const size_t unfinished = watchdog_->begin(std::move(call), stream);
   try {
     graphs_->enter(stream, 0);
-    for (const Batch& batch : launch.plan->batches) {
-      describeBatch(launch, batch, arguments);
-      arguments.call = nextCall_++;
-      if (launch.byCopyEngine) {
-        enqueueOnCopyEngines(launch, batch, arguments, stream);
-        continue;
-      }
-      arguments.launch = ++launches_;
-      if (launch.offer.now != 0) {
-        arguments.peerWindows = tables_->peerWindows(pools_.filledRows(), stream);
-      }
-      std::ranges::copy(tables_->schedulesOf(launch.plan, batch, stream), arguments.schedules);
-      launchWholeBatch(launch, batch, arguments, stream);
-    }
+    enqueue();
     graphs_->leave(stream, 0);
     watchdog_->end(stream);
   } catch (const Unavailable& error) {
-    failToEnqueue(*launch.plan, error);
+    failToEnqueue(*plan, error);
     endBrokenCall(stream);
     throw;
   }
   if (unfinished >= kRouteWords) drain();
+}
+
+void DeviceChannel::enqueueBatches(const Launch& launch, KernelArguments& arguments,
+                                   StreamHandle stream) {
+  for (const Batch& batch : launch.plan->batches) {
+    describeBatch(launch, batch, arguments);
+    arguments.call = nextCall_++;
+    if (launch.byCopyEngine) {
+      enqueueOnCopyEngines(launch, batch, arguments, stream);
+      continue;
+    }
+    arguments.launch = ++launches_;
+    if (launch.offer.now != 0) {
+      arguments.peerWindows = tables_->peerWindows(pools_.filledRows(), stream);
+    }
+    std::ranges::copy(tables_->schedulesOf(launch.plan, batch, stream), arguments.schedules);
+    launchWholeBatch(launch, batch, arguments, stream);
+  }
 }
 
 // Always as kernels: a stream's wait would freeze the call's number in the graph.
@@ -265,10 +275,8 @@ void DeviceChannel::enqueueOnCopyEngines(const Launch& launch, const Batch& batc
 
 void DeviceChannel::launchWholeBatch(const Launch& launch, const Batch& batch,
                                      KernelArguments& arguments, StreamHandle stream) {
-  const auto patience = rendezvous_.patience().timeout.load() + kKernelExtraPatience;
   arguments.wholeBatch = true;
-  arguments.patienceNanoseconds = std::chrono::nanoseconds(patience).count();
-  arguments.abortWord = watchdog_->abortWord();
+  boundWaits(arguments);
   if (!launch.call.splits.empty()) {
     arguments.unbalancedWord = watchdog_->unbalancedWord();
     arguments.balance = balanceOf(launch.call.splits, topology_.rank);
@@ -279,6 +287,12 @@ void DeviceChannel::launchWholeBatch(const Launch& launch, const Batch& batch,
                 arguments.locations);
   }
   device_.launch(arguments, blocksFor(batch.on(Route::Staged).steps), stream);
+}
+
+void DeviceChannel::boundWaits(KernelArguments& arguments) const {
+  const auto patience = rendezvous_.patience().timeout.load() + kKernelExtraPatience;
+  arguments.patienceNanoseconds = std::chrono::nanoseconds(patience).count();
+  arguments.abortWord = watchdog_->abortWord();
 }
 
 int DeviceChannel::blocksFor(std::span<const Step> steps) const {

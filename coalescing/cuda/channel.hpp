@@ -1,5 +1,5 @@
 // The CUDA executor: enqueues a group's collectives on streams, and never waits for a peer's host.
-// One thread at a time calls enqueue() and pair(); any may call drain().
+// Any thread may call drain(), and one at a time the rest.
 #pragma once
 
 #include "coalescing/channel.hpp"
@@ -31,6 +31,18 @@ class DeviceChannel : public Channel {
   // with nothing enqueued, if this rank's buffers break the route policy.
   // In a graph capture the caller orders that capture's calls, and `finished` runs only once.
   void enqueue(const Call& call, StreamHandle stream, Finished finished);
+  // The same for a call that `addParts` puts together, from the three below and from work of its
+  // own that `stream` waits for. They follow `announcement`, and are watched with it as one call.
+  // If either function throws Unavailable, the group fails. Not in a graph capture.
+  void enqueueInParts(const Call& announcement, StreamHandle stream, std::function<void()> finished,
+                      const std::function<void()>& addParts);
+  // A collective of the channel's ranks, always as kernels.
+  void addPart(const Call& call, StreamHandle stream);
+  // A call as a group of one rank would run it: a cast, with any arithmetic.
+  void addOwnPart(const Call& call, StreamHandle stream);
+  // Unless `*word` is `value`, holds any stream until the group has failed.
+  void addCheck(const uint64_t* word, uint64_t value, StreamHandle stream);
+
   // See PeerPools::pair.
   size_t pair(const std::vector<PeerPools::Buffer>& buffers);
   void drain() { watchdog_->drain(); }
@@ -55,19 +67,24 @@ class DeviceChannel : public Channel {
   void enforcePolicy(const Launch& launch) const;
   uint64_t chooseForm(Launch& launch) const;
   void enqueueEagerly(Launch& launch, StreamHandle stream, Graphs::Report report);
+  void watch(Watched call, StreamHandle stream, const std::function<void()>& enqueue);
+  void enqueueBatches(const Launch& launch, KernelArguments& arguments, StreamHandle stream);
   void capture(const Launch& launch, StreamHandle stream, uint64_t capture, Graphs::Report report);
   void failToEnqueue(const Plan& plan, const std::exception& error);
   KernelArguments groupArguments(bool replayed) const;
+  KernelArguments ownArguments() const;
   static void describeBatch(const Launch& launch, const Batch& batch, KernelArguments& arguments);
   void enqueueOnCopyEngines(const Launch& launch, const Batch& batch, KernelArguments& arguments,
                             StreamHandle stream);
   void launchWholeBatch(const Launch& launch, const Batch& batch, KernelArguments& arguments,
                         StreamHandle stream);
+  void boundWaits(KernelArguments& arguments) const;
   void endBrokenCall(StreamHandle stream);
   int blocksFor(std::span<const Step> steps) const;
 
   Device& device_;
   DeviceSettings settings_;
+  PlanCache ownPlans_{{.rank = 0, .size = 1, .stagingBytes = 0}};
   uint64_t launches_ = 0;
   uint64_t routeWordsUsed_ = 0;
   std::shared_ptr<uint32_t> routeWords_;

@@ -61,6 +61,9 @@ struct KernelArguments {
   // stream, unless the ranks' balances cancel.
   uint32_t* unbalancedWord;
   uint64_t balance;
+  // If set, the kernel holds the stream unless this word in device memory is `awaited`.
+  const uint64_t* awaitedWord;
+  uint64_t awaited;
   // Set in a graph, where the kernel finds `call` and `launch` on the device. While it runs, this
   // word in host memory holds `replayName` above the call's number.
   uint64_t* replayWord;

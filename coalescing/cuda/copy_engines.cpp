@@ -54,7 +54,7 @@ bool suitsCopyEngines(const CallShape& shape, int ranks, size_t leastBytes) {
   for (const Segment& segment : shape.segments) {
     const bool castsOnArrival =
         shape.collective == Collective::AllGather && segment.gatheredType() != segment.fullType;
-    if (segment.outer > 1 || castsOnArrival) return false;
+    if (segment.outer > 1 || !segment.slices.empty() || castsOnArrival) return false;
     transfers += segment.longestSlice() > 0 ? 1 : 0;
     bytes += segment.longestSlice() * sizeOf(segment.fullType);
   }

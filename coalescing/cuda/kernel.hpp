@@ -61,6 +61,7 @@ class Kernel {
 
   // False if the host has aborted, as for all the waits below.
   FSDP_HOST_DEVICE bool runBatch() {
+    if (arguments_.awaitedWord != nullptr && !awaitWord()) return false;
     if (arguments_.wholeBatch) {
       if (block_.index() == 0) greet();
       if (!awaitGreetings()) return false;
@@ -151,6 +152,12 @@ class Kernel {
       if (total != 0) block_.tell(arguments_.unbalancedWord, uint32_t{1});
       return poll([&] { return total == 0; });
     });
+  }
+
+  FSDP_HOST_DEVICE bool awaitWord() const {
+    // A plain load, as the stream's earlier work has written the word for good.
+    const bool right = *arguments_.awaitedWord == arguments_.awaited;
+    return block_.all([&](int thread) { return thread != 0 || poll([&] { return right; }); });
   }
 
   FSDP_HOST_DEVICE void readGreetings() const {

@@ -102,7 +102,8 @@ std::optional<Watched> Watchdog::reap() {
 }
 
 void Watchdog::failWith(const std::exception& deviceError) {
-  board_.fail(concat("the device of rank ", topology_.rank, " failed: ", deviceError.what()));
+  board_.fail(concat("the device of rank ", hooks_.numberOf(topology_.rank),
+                     " failed: ", deviceError.what()));
 }
 
 void Watchdog::drain() {
@@ -192,7 +193,7 @@ std::string Watchdog::findMismatch(const Watched& call, std::vector<int>& missin
     if (!here || board_.whyGone(rank)) missing.push_back(rank);
     if (!here) continue;
     const bool same = difference == 0;
-    present.push_back({rank, same ? own : board_.noteOf(rank)});
+    present.push_back({hooks_.numberOf(rank), same ? own : board_.noteOf(rank)});
     differs |= !same;
   }
   return differs ? explainMismatch(present) : std::string();

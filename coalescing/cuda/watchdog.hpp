@@ -19,6 +19,8 @@ class Watchdog {
   struct Hooks {
     // See Channel::whyStuck.
     std::function<std::string(const std::vector<int>&, const Plan&, Clock::duration)> whyStuck;
+    // See Rendezvous::numberOf.
+    std::function<int(int rank)> numberOf;
     // Runs once every rank is marked, while the streams are still held. It may end the process.
     std::function<void(const std::string&)> failed;
     // Writes that let a stream through the waits of one batch.

@@ -9,6 +9,9 @@
 namespace fsdp {
 namespace {
 
+// Tensors are cut at multiples of this, so that what follows a cut is aligned for vectors.
+constexpr size_t kCutBytes = 16;
+
 // A scale may be there to bring a sum back into fp16's range, which a node's sum would have left.
 bool scalesHalves(const Call& call, size_t index) {
   const Segment& segment = call.shape.segments[index];
@@ -19,14 +22,17 @@ bool scalesHalves(const Call& call, size_t index) {
 
 // Node sums travel in a type that holds both of the call's, so they round no more than the stock
 // backend's do.
-Scalar travellingType(const Call& call, size_t index, Collective half) {
+Scalar travellingType(const Call& call, size_t index, Collective half, Adder adder) {
   const Segment& segment = call.shape.segments[index];
   if (half == Collective::AllGather) return segment.gatheredType();
   const bool alike = segment.fullType == segment.shardType;
   if (!isFloat(segment.fullType)) {
     return alike && call.shape.reduction != Reduction::Avg ? segment.fullType : Scalar::I64;
   }
-  if (alike && !scalesHalves(call, index)) return segment.fullType;
+  // A sum of the nodes' averages may leave fp16's range, and so may their fractions.
+  const bool addsAverages = adder == Adder::Rail && segment.fullType == Scalar::F16 &&
+                            call.shape.reduction == Reduction::Avg;
+  if (alike && !scalesHalves(call, index) && !addsAverages) return segment.fullType;
   const bool wide = segment.fullType == Scalar::F64 || segment.shardType == Scalar::F64;
   return wide ? Scalar::F64 : Scalar::F32;
 }
@@ -45,18 +51,20 @@ std::string describeAcrossNodes(const Call& call) {
   return text;
 }
 
-Legs::Legs(const Call& call, Collective half, const Layout& layout, size_t slotBytes)
+Legs::Legs(const Call& call, Collective half, const Layout& layout, size_t slotBytes, Adder adder)
     : call_(call), half_(half), layout_(layout) {
   size_t buffers = 0;
   size_t filled = slotBytes;
   for (size_t index = 0; index < call.shape.segments.size(); ++index) {
     const Segment& segment = call.shape.segments[index];
     firstBuffers_.push_back(std::exchange(buffers, buffers + segment.bufferCount()));
-    const Scalar type = travellingType(call, index, half);
+    const Scalar type = travellingType(call, index, half, adder);
     const uint64_t scalars = segment.longestSlice();
     const uint64_t width = segment.parts.empty() ? segment.slice(0).run : scalars;
     for (uint64_t done = 0; done < scalars;) {
-      const auto room = [&] { return (slotBytes - filled) / layout.nodes() / sizeOf(type); };
+      const auto room = [&] {
+        return (slotBytes - filled) / layout.nodes() / kCutBytes * kCutBytes / sizeOf(type);
+      };
       // The node's call has one reduction, and integers are divided only at the end.
       if (room() == 0 || averagesIntegers(type) != averagesIntegers(legs_.back().front().type)) {
         legs_.emplace_back();

@@ -26,6 +26,12 @@ struct Tile {
 };
 using Leg = std::vector<Tile>;
 
+// Who adds up the nodes' blocks of a reduce-scatter.
+enum class Adder : uint8_t {
+  Owner,
+  Rail,  // on their way, and so in the type that travels
+};
+
 // The size of each of the two slots.
 size_t slotBytesFor(size_t stagingBytes, int nodes);
 
@@ -35,7 +41,8 @@ std::string describeAcrossNodes(const Call& call);
 // One half of a call: an all-reduce has both. It refers to its arguments, which must outlive it.
 class Legs {
  public:
-  Legs(const Call& call, Collective half, const Layout& layout, size_t slotBytes);
+  Legs(const Call& call, Collective half, const Layout& layout, size_t slotBytes,
+       Adder adder = Adder::Owner);
 
   size_t size() const { return legs_.size(); }
   const Leg& operator[](size_t index) const { return legs_[index]; }

@@ -80,6 +80,24 @@ def split_backend(
     return child
 
 
+def create_rail(
+    parent: Any, store: dist.Store, ranks: list[int], rank: int, device: torch.device
+) -> Backend:
+    """The backend calls this at a group's first CUDA call across nodes. `parent` is its NCCL."""
+    options = parent.options
+    parent_ranks = options.global_ranks_in_group or range(parent.size())
+    members = [parent_ranks[member] for member in ranks]
+    owner = dist.ProcessGroup(store, rank, len(ranks))
+    owner.bound_device_id = device
+    name = f"{options.group_name}_rail{ranks[0]}"
+    nccl = _create_nccl(
+        _Group(store, rank, len(ranks), name, members, options._timeout, owner), options
+    )
+    # What pads a short shard may hold any bits.
+    getattr(nccl, "_set_enable_nan_check", bool)(False)
+    return nccl
+
+
 def _is_for_nccl(options: object) -> bool:
     return dist.is_nccl_available() and isinstance(options, dist.ProcessGroupNCCL.Options)
 

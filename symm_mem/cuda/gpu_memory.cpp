@@ -10,6 +10,15 @@ namespace {
 
 constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
+CUmemAllocationProp pinnedOn(int ordinal, CUmemAllocationHandleType sharedAs) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.requestedHandleTypes = sharedAs;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  properties.location.id = ordinal;
+  return properties;
+}
+
 // Our reference to physical memory. Descriptors and mappings hold their own.
 struct Allocation {
   Allocation() = default;
@@ -50,10 +59,7 @@ class GpuMemory : public MemoryDriver {
     if (device_.attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) == 0) {
       throw Unavailable("the GPU cannot share memory through file descriptors");
     }
-    properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties_.requestedHandleTypes = kHandleType;
-    properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    properties_.location.id = ordinal;
+    properties_ = pinnedOn(ordinal, kHandleType);
     // So that NCCL can hand a pool tensor to a network card.
     properties_.allocFlags.gpuDirectRDMACapable = static_cast<unsigned char>(
         device_.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED));
@@ -129,6 +135,19 @@ class GpuMemory : public MemoryDriver {
 
 std::unique_ptr<MemoryDriver> openGpuMemory(int ordinal) {
   return std::make_unique<GpuMemory>(ordinal);
+}
+
+// GPUs on a single node's switch have the attribute too. The allocation needs an IMEX channel.
+bool isOnFabric(int ordinal) {
+  const DeviceContext device(ordinal);
+  if (device.attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) == 0) return false;
+  const CUmemAllocationProp properties = pinnedOn(ordinal, CU_MEM_HANDLE_TYPE_FABRIC);
+  const ContextScope scope(device);
+  size_t bytes = 0;
+  Allocation allocation;
+  return driver().cuMemGetAllocationGranularity(&bytes, &properties,
+                                                CU_MEM_ALLOC_GRANULARITY_MINIMUM) == CUDA_SUCCESS &&
+         driver().cuMemCreate(&allocation.handle, bytes, &properties, 0) == CUDA_SUCCESS;
 }
 
 }  // namespace fsdp

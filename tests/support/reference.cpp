@@ -90,25 +90,35 @@ struct Values {
     return reduction == Reduction::Avg ? result / static_cast<Real>(terms.size()) : result;
   }
 
+  template <class Real>
+  Real travelled(Real value) const {
+    const bool widensHalves = scenario.shape.reduction == Reduction::Avg
+                                  ? scenario.railAdds
+                                  : scenario.scales[tensor] != 1 || scenario.factorsInMemory;
+    const Scalar type = segment.fullType;
+    if (type != segment.shardType || (type == Scalar::F16 && widensHalves)) return value;
+    return static_cast<Real>(decodeFloat(type, encodeFloat(type, value)));
+  }
+
   // Each node's result, as it is after its way to the owner.
   template <class Real>
   std::vector<Real> combineByNode(const std::vector<Real>& terms) const {
-    const bool scaled = (scenario.scales[tensor] != 1 || scenario.factorsInMemory) &&
-                        scenario.shape.reduction != Reduction::Avg;
-    const bool rounds =
-        segment.fullType == segment.shardType && !(segment.fullType == Scalar::F16 && scaled);
     std::vector<std::vector<Real>> byNode(std::ranges::max(scenario.hosts) + 1);
     for (int rank = 0; rank < scenario.ranks; ++rank) {
       byNode[scenario.hosts[rank]].push_back(terms[rank]);
     }
     std::vector<Real> results;
-    for (const auto& ofNode : byNode) {
-      const Real result = combine(ofNode);
-      results.push_back(rounds ? static_cast<Real>(decodeFloat(
-                                     segment.fullType, encodeFloat(segment.fullType, result)))
-                               : result);
-    }
+    results.reserve(byNode.size());
+    for (const auto& ofNode : byNode) results.push_back(travelled(combine(ofNode)));
     return results;
+  }
+
+  template <class Real>
+  Real combineOnRail(const std::vector<Real>& results) const {
+    Real sum = results[0];
+    for (const Real result : std::span(results).subspan(1)) sum = travelled(sum + result);
+    const bool averages = scenario.shape.reduction == Reduction::Avg;
+    return averages ? sum * static_cast<Real>(1.0 / static_cast<double>(results.size())) : sum;
   }
 
   template <class Real>
@@ -120,7 +130,8 @@ struct Values {
         terms[rank] *= static_cast<Real>(scenario.factors[rank]);
       }
     }
-    Real result = combine(scenario.hosts.empty() ? terms : combineByNode(terms));
+    if (!scenario.hosts.empty()) terms = combineByNode(terms);
+    Real result = scenario.railAdds ? combineOnRail(terms) : combine(terms);
     result *= static_cast<Real>(scenario.scales[tensor]);
     if (scenario.accumulate) {
       result += static_cast<Real>(decodeFloat(segment.shardType, shard(owner, index)));

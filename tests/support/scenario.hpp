@@ -49,6 +49,7 @@ struct Scenario {
   std::vector<int> hosts;       // by rank, numbered as they first appear; empty for one node
   Traffic traffic;
   std::string_view trafficName = "int16";
+  bool railAdds = false;  // the nodes' results are added as in NCCL's ring, from the first node on
   bool accumulate = false;
   bool misaligned = false;       // buffers start at any multiple of their scalar's size
   bool factorsInMemory = false;  // scales and factors are read through an address

@@ -5,5 +5,5 @@ set_target_properties(fsdp_simulated_device PROPERTIES UNITY_BUILD ${FSDP_UNITY_
 fsdp_add_test(cuda_executor_test
   device_rank.cpp layouts.cpp adoption_test.cpp
   copy_engine_form_test.cpp failure_test.cpp graph_test.cpp kernel_form_test.cpp memory_test.cpp
-  ordering_test.cpp setup_test.cpp tables_test.cpp)
+  network_test.cpp ordering_test.cpp setup_test.cpp tables_test.cpp)
 target_link_libraries(cuda_executor_test PRIVATE fsdp_simulated_device)

@@ -47,7 +47,7 @@ DeviceRank::~DeviceRank() {
   }
 }
 
-void DeviceRank::open() {
+void DeviceRank::open(Rendezvous& node) {
   DeviceSettings settings = group.settings;
   settings.onFailure = [this](const std::string& message) {
     EXPECT_TRUE(group.fails) << message;
@@ -56,7 +56,8 @@ void DeviceRank::open() {
     failed.pass();
     if (group.fails) failureHandled.awaitOnHost();
   };
-  channel = DeviceChannel::open(rendezvous, pool, hostMemory, device, settings);
+  channel = DeviceChannel::open(node, pool, hostMemory, device, settings);
+  enqueue = std::bind_front(&DeviceChannel::enqueue, channel.get());
 }
 
 void DeviceRank::spoil(const Job& job) const {
@@ -90,7 +91,7 @@ void DeviceRank::submit(Job& job, int stream) {
   StreamHandle handle = streams.at(stream).get();
   device.run(handle, [&job] { job.buffers.refill(); });
   const auto before = device.counts();
-  channel->enqueue(job.call, handle, [&job](const Outcome& outcome) {
+  enqueue(job.call, handle, [&job](const Outcome& outcome) {
     EXPECT_FALSE(job.outcome.has_value()) << "a call finished twice";
     job.outcome = outcome;
   });

@@ -51,7 +51,8 @@ class DeviceRank : public Rank {
   DeviceRank(const Rank& thread, const Group& group, AddressSpace& space, std::mutex& baton);
   ~DeviceRank();
 
-  void open();
+  void open() { open(rendezvous); }
+  void open(Rendezvous& node);
   // Its buffers hold garbage until the stream fills them.
   Job& prepare(const Scenario& scenario);
   // Both are collective, and let peers map new pool memory.
@@ -80,6 +81,8 @@ class DeviceRank : public Rank {
   Marker failed;
   Marker failureHandled;
   std::unique_ptr<DeviceChannel> channel;
+  // The channel's, unless the test puts another level on top of that.
+  std::function<void(const Call&, StreamHandle, DeviceChannel::Finished)> enqueue;
 
  private:
   void spoil(const Job& job) const;

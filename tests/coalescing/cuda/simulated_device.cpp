@@ -217,6 +217,7 @@ void SimulatedDevice::launch(const KernelArguments& arguments, int blocks, Strea
           "all of a kernel's blocks must run at once");
   push(stream, [this, arguments, blocks](Worker& worker) {
     runGrid(arguments, blocks, worker, fault_, settings_.baton);
+    if (arguments.wholeBatch) wholeKernelsEnded_.fetch_add(1, std::memory_order_relaxed);
   });
   const std::lock_guard lock(mutex_);
   ++(arguments.wholeBatch ? counts_.wholeKernels : counts_.moveKernels);

@@ -68,6 +68,7 @@ class SimulatedDevice : public Device {
   void synchronize();
 
   Counts counts() const;
+  int wholeKernelsEnded() const { return wholeKernelsEnded_.load(std::memory_order_relaxed); }
   Fault& fault() { return fault_; }
   // Throws Unavailable if the device has faulted.
   void check() const;
@@ -85,6 +86,8 @@ class SimulatedDevice : public Device {
   const Settings settings_;
   Fault fault_;
   std::atomic<bool> refusesLaunches_{false};
+  // Relaxed, so that it hides no race from TSan.
+  std::atomic<int> wholeKernelsEnded_{0};
   // Only the host's threads take this.
   mutable std::mutex mutex_;
   uint32_t seed_;

@@ -1,0 +1,127 @@
+#include "backend/cuda/nccl_rail.hpp"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <numeric>
+
+#include "backend/cuda/gpu.hpp"
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+namespace {
+
+// NCCL outwaits the group by this much, so that the failure is the one that names a rank.
+constexpr std::chrono::minutes kExtraPatience{1};
+// By Scalar.
+constexpr std::array kFloatTypes{at::kFloat, at::kBFloat16, at::kHalf, at::kDouble};
+
+NcclFactory makeNccl = nullptr;
+
+std::vector<int> railOf(const Layout& layout) {
+  std::vector<int> ranks(layout.nodes());
+  for (int node = 0; node < layout.nodes(); ++node)
+    ranks[node] = layout.rankAt(node, layout.place());
+  return ranks;
+}
+
+}  // namespace
+
+void setNcclFactory(NcclFactory factory) {
+  makeNccl = factory;
+}
+
+Layout learnLayout(c10d::Backend& nccl, at::Device device, int node, int nodes) {
+  at::Tensor own = at::full({1}, node, at::TensorOptions(device).dtype(at::kInt));
+  at::Tensor all = own.new_empty({nccl.getSize()});
+  await(nccl._allgather_base(all, own, blocking<c10d::AllgatherOptions>()));
+  all = all.cpu();
+  const int* nodeOf = all.const_data_ptr<int>();
+  std::vector<int> ranks(nccl.getSize());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::ranges::sort(ranks, {}, [&](int rank) { return std::pair(nodeOf[rank], rank); });
+  return {std::move(ranks), nodes, nccl.getRank()};
+}
+
+NcclRail::NcclRail(const Group& group, const BackendPtr& parent, at::Device device,
+                   const Layout& layout, const Patience& patience)
+    : patience_(patience),
+      stream_(c10::impl::VirtualGuardImpl(device.type())
+                  .getStreamFromGlobalPool(device, /*isHighPriority=*/true)),
+      nccl_(makeNccl(parent, group.storeFor(concat("rail ", layout.place())), railOf(layout),
+                     layout.node(), device)) {}
+
+NcclRail::~NcclRail() {
+  try {
+    if (hasFailed()) abort();
+    aborted_.valid() ? aborted_.wait() : nccl_->shutdown();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // At exit the driver may have gone first, and the communicator with it.
+  }
+}
+
+void NcclRail::abort() {
+  std::call_once(aborts_,
+                 [this] { aborted_ = std::async(std::launch::async, [this] { nccl_->abort(); }); });
+}
+
+StreamHandle NcclRail::stream() {
+  return handleOf(stream_);
+}
+
+at::Tensor NcclRail::tensorAt(void* data, uint64_t count, at::ScalarType type) const {
+  // Told its device, it need not ask the driver.
+  return at::for_blob(data, {static_cast<int64_t>(count)})
+      .options(at::TensorOptions(stream_.device()).dtype(type))
+      .target_device(stream_.device())
+      .make_tensor();
+}
+
+// A blocking call runs on the current stream, and does not hold up the host.
+void NcclRail::enqueue(c10::function_ref<WorkPtr()> call) {
+  try {
+    if (const auto timeout = patience_.timeout.load();
+        std::exchange(timeout_, timeout) != timeout) {
+      nccl_->setTimeout(timeout + kExtraPatience);
+    }
+    const c10::StreamGuard onOurStream(stream_);
+    await(call());
+  } catch (const c10::Error& error) {
+    throw Unavailable(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    throw Unavailable(error.what());
+  }
+}
+
+void NcclRail::reduceScatter(const Leg& leg, std::byte* slot) {
+  enqueue([&] {
+    Tensors own;
+    Tensors all;
+    for (const Tile& tile : leg) {
+      const at::ScalarType type = kFloatTypes.at(static_cast<size_t>(tile.type));
+      own.push_back(tensorAt(tile.block(slot, nccl_->getRank()), tile.blockScalars(), type));
+      all.push_back(tensorAt(tile.block(slot, 0), tile.blockScalars() * nccl_->getSize(), type));
+    }
+    return nccl_->reduce_scatter_tensor_coalesced(own, all, blocking<c10d::ReduceScatterOptions>());
+  });
+}
+
+void NcclRail::allGather(const Leg& leg, std::byte* slot) {
+  enqueue([&] {
+    Tensors own;
+    Tensors all;
+    for (const Tile& tile : leg) {
+      own.push_back(tensorAt(tile.block(slot, nccl_->getRank()), tile.blockBytes(), at::kByte));
+      all.push_back(tensorAt(tile.block(slot, 0), tile.blockBytes() * nccl_->getSize(), at::kByte));
+    }
+    return nccl_->allgather_into_tensor_coalesced(all, own, blocking<c10d::AllgatherOptions>());
+  });
+}
+
+void NcclRail::allReduce(uint64_t* word) {
+  enqueue([&] {
+    Tensors words{tensorAt(word, 1, at::kLong)};
+    return nccl_->allreduce(words, blocking<c10d::AllreduceOptions>());
+  });
+}
+
+}  // namespace fsdp

@@ -1,0 +1,50 @@
+// The rail of a group's CUDA calls across nodes: a stock NCCL backend of its own, and a stream.
+// The engine owns it. Any thread may call abort().
+#pragma once
+
+#include <future>
+
+#include "backend/group.hpp"
+#include "coalescing/network/device_rail.hpp"
+
+namespace fsdp {
+
+// Makes a backend like `parent` for these of its ranks, of which this is number `rank`.
+using NcclFactory = BackendPtr (*)(const BackendPtr& parent, const StorePtr& store,
+                                   const std::vector<int>& ranks, int rank, at::Device device);
+// Once, before any group is made.
+void setNcclFactory(NcclFactory factory);
+
+// Collective over `nccl`, as through the store it would be quadratic. `node` is this rank's.
+Layout learnLayout(c10d::Backend& nccl, at::Device device, int node, int nodes);
+
+class NcclRail final : public DeviceRail {
+ public:
+  // Collective over the rail. `patience` outlives it.
+  NcclRail(const Group& group, const BackendPtr& parent, at::Device device, const Layout& layout,
+           const Patience& patience);
+  // Waits for the collectives so far, or for the abort.
+  ~NcclRail() override;
+
+  StreamHandle stream() override;
+  void reduceScatter(const Leg& leg, std::byte* slot) override;
+  void allGather(const Leg& leg, std::byte* slot) override;
+  void allReduce(uint64_t* word) override;
+  bool hasFailed() override { return nccl_->getError() != c10d::ErrorType::SUCCESS; }
+
+  // Makes NCCL's kernels end. It returns at once, since NCCL waits for streams that we may hold.
+  void abort();
+
+ private:
+  at::Tensor tensorAt(void* data, uint64_t count, at::ScalarType type) const;
+  void enqueue(c10::function_ref<WorkPtr()> call);
+
+  const Patience& patience_;
+  const c10::Stream stream_;
+  const BackendPtr nccl_;
+  std::chrono::milliseconds timeout_{0};
+  std::once_flag aborts_;
+  std::future<void> aborted_;
+};
+
+}  // namespace fsdp

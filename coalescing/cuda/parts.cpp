@@ -1,0 +1,61 @@
+// How a device's channel runs its share of a call that spans nodes.
+#include "coalescing/cuda/channel.hpp"
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+
+void DeviceChannel::enqueueInParts(const Call& announcement, StreamHandle stream,
+                                   std::function<void()> finished,
+                                   const std::function<void()>& addParts) {
+  const auto plan = plans_.planFor(announcement.shape);
+  try {
+    watch({.plan = plan,
+           .firstCall = nextCall_,
+           .fingerprint = plan->fingerprint,
+           .finished = std::move(finished)},
+          stream, [&] {
+            addPart(announcement, stream);
+            addParts();
+          });
+  } catch (const Unavailable&) {
+    throw GroupFailure(board_.failure());
+  }
+}
+
+void DeviceChannel::addPart(const Call& call, StreamHandle stream) {
+  const auto plan = plans_.planFor(call.shape);
+  KernelArguments arguments = groupArguments(/*replayed=*/false);
+  arguments.fingerprint = plan->fingerprint;
+  enqueueBatches({call, plan, Offer(*plan, call, pools_, policy_), {}}, arguments, stream);
+}
+
+void DeviceChannel::addOwnPart(const Call& call, StreamHandle stream) {
+  const auto plan = ownPlans_.planFor(call.shape);
+  const Launch launch{call, plan, Offer(*plan, call, pools_, RoutePolicy::Staged), {}};
+  KernelArguments arguments = ownArguments();
+  for (const Batch& batch : plan->batches) {
+    const std::vector<Step>& steps = batch.on(Route::Staged).steps;
+    if (steps.empty()) continue;
+    describeBatch(launch, batch, arguments);
+    std::ranges::copy(tables_->schedulesOf(plan, batch, stream), arguments.schedules);
+    device_.launch(arguments, blocksFor(steps), stream);
+  }
+}
+
+// A kernel and not a stream's wait, since an abort releases that even on one hardware queue.
+void DeviceChannel::addCheck(const uint64_t* word, uint64_t value, StreamHandle stream) {
+  KernelArguments arguments = ownArguments();
+  arguments.awaitedWord = word;
+  arguments.awaited = value;
+  boundWaits(arguments);
+  device_.launch(arguments, 1, stream);
+}
+
+KernelArguments DeviceChannel::ownArguments() const {
+  KernelArguments arguments{};
+  arguments.size = 1;
+  arguments.controls[0] = reinterpret_cast<DeviceControl*>(window_.of(topology_.rank));
+  return arguments;
+}
+
+}  // namespace fsdp

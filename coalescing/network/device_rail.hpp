@@ -1,0 +1,28 @@
+// All that the CUDA executor asks of NCCL, as an interface that a simulation can take over:
+// collectives among the ranks of one rail, numbered by node, in place and in device memory.
+// One thread at a time enqueues them, in the same order on every node. Failures throw Unavailable.
+#pragma once
+
+#include "coalescing/cuda/device.hpp"
+#include "coalescing/network/legs.hpp"
+
+namespace fsdp {
+
+class DeviceRail {
+ public:
+  virtual ~DeviceRail() = default;
+
+  // Where the three collectives run, as kernels that wait for their peers.
+  virtual StreamHandle stream() = 0;
+  // In each tile this node's block becomes the sum of all nodes' such blocks. They are floats.
+  virtual void reduceScatter(const Leg& leg, std::byte* slot) = 0;
+  // In each tile every block becomes that of its node.
+  virtual void allGather(const Leg& leg, std::byte* slot) = 0;
+  // A sum that wraps.
+  virtual void allReduce(uint64_t* word) = 0;
+
+  // Then collectives may have ended with no result. Any thread may ask.
+  virtual bool hasFailed() = 0;
+};
+
+}  // namespace fsdp
