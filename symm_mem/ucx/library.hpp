@@ -8,6 +8,7 @@
 namespace fsdp {
 
 #define FSDP_UCX_FUNCTIONS(X)   \
+  X(ucp_get_version)            \
   X(ucp_config_read)            \
   X(ucp_config_modify)          \
   X(ucp_config_release)         \

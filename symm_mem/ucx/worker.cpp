@@ -8,10 +8,23 @@ namespace {
 // All that we use is this old. Asking for our headers' version makes an older library warn.
 constexpr unsigned kLeastMinorVersion = 10;
 
+// An older library starts, and then finds every other node unreachable.
+void requireRecent(const UcxLibrary& ucx) {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  ucx.ucp_get_version(&major, &minor, &release);
+  if (major == 1 && minor < kLeastMinorVersion) {
+    throw Unavailable(concat("the system's UCX is 1.", minor, ", but 1.", kLeastMinorVersion,
+                             " or later is needed"));
+  }
+}
+
 }  // namespace
 
 UcxWorker::UcxWorker(const UcxLibrary& ucx, uint64_t features,
                      const std::vector<UcxSetting>& settings) {
+  requireRecent(ucx);
   ucp_config_t* read = nullptr;
   ucx.check(ucx.ucp_config_read(nullptr, nullptr, &read), "ucp_config_read");
   const Owned<ucp_config_t*> config(read, ucx.ucp_config_release);
