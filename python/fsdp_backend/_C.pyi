@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -7,11 +7,19 @@ from torch._C._distributed_c10d import Backend, Store, Work
 built_with_cuda: bool
 
 class Path:
+    auto: ClassVar[Path]
+    direct: ClassVar[Path]
+    staged: ClassVar[Path]
+    network: ClassVar[Path]
+    stock: ClassVar[Path]
     __members__: ClassVar[dict[str, Path]]
     @property
     def name(self) -> str: ...
 
 class Activations:
+    off: ClassVar[Activations]
+    replicated: ClassVar[Activations]
+    host: ClassVar[Activations]
     __members__: ClassVar[dict[str, Activations]]
     @property
     def name(self) -> str: ...
@@ -56,6 +64,14 @@ class ProcessGroupFSDP(Backend):
     def _count_fallback(self, op: str, reason: str) -> None: ...
     def _fall_back(self, op: str, reason: str) -> None: ...
     def _report(self) -> dict[str, Any]: ...
+
+    # Added in _process_group.py. The last three exist only with a GPU.
+    @property
+    def options(self) -> Options: ...
+    perform_nocolor_split: Callable[[torch.device], None]
+    register_mem_pool: Callable[..., None]
+    deregister_mem_pool: Callable[[torch.cuda.MemPool], None]
+    _comm_ptr: Callable[[], int]
 
 class ActivationMode:
     replicated: ClassVar[ActivationMode]
