@@ -7,11 +7,36 @@ if(NOT TORCH_CUDA_VERSION)
   message(STATUS "fsdp-backend: host only, as torch has no CUDA")
   return()
 endif()
-include(CheckLanguage)
-check_language(CUDA)
-if(NOT CMAKE_CUDA_COMPILER)
-  message(WARNING "fsdp-backend: host only, as there is no nvcc. CUDA tensors will go to NCCL.")
-  return()
+
+if(CMAKE_CUDA_COMPILER)
+  set(nvcc "${CMAKE_CUDA_COMPILER}")
+elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
+  separate_arguments(nvcc UNIX_COMMAND "$ENV{CUDACXX}")
+else()
+  # Where torch's own extensions look, and in their order.
+  find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin
+    NO_CACHE)
+  if(NOT nvcc)
+    message(WARNING "fsdp-backend: host only, as there is no nvcc. CUDA tensors will go to NCCL.")
+    return()
+  endif()
+  set(CMAKE_CUDA_COMPILER "${nvcc}")
+endif()
+
+# Another major release has other types in torch's headers, and may need a newer driver than torch.
+execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+string(REGEX MATCH "^[0-9]+" torch_cuda_major "${TORCH_CUDA_VERSION}")
+if(NOT banner MATCHES "release (([0-9]+)\\.[0-9]+)")
+  set(fault "does not run")
+elseif(CMAKE_MATCH_1 VERSION_LESS 12.8 OR NOT CMAKE_MATCH_2 EQUAL torch_cuda_major)
+  set(fault "is of CUDA ${CMAKE_MATCH_1}")
+endif()
+if(DEFINED fault)
+  message(FATAL_ERROR "fsdp-backend needs nvcc 12.8 or later, of the same major release as torch's "
+    "CUDA (${TORCH_CUDA_VERSION}), but ${nvcc} ${fault}. Name another, and install again:\n"
+    "  export CUDACXX=/path/to/nvcc\n"
+    "Or build for the host only, so that CUDA tensors go to NCCL:\n"
+    "  export CMAKE_ARGS=-DFSDP_CUDA=OFF")
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
@@ -20,6 +45,6 @@ endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
-find_package(CUDAToolkit 12.8 REQUIRED)
+find_package(CUDAToolkit REQUIRED)
 set(FSDP_HAS_CUDA ON)
 message(STATUS "fsdp-backend: CUDA ${CUDAToolkit_VERSION} for ${CMAKE_CUDA_ARCHITECTURES}")

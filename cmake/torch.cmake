@@ -1,25 +1,39 @@
 # The installed torch as the target fsdp::torch. Its own CMake package is not used, because with a
 # CUDA build of torch that demands a CUDA toolkit even for a host-only build.
 python_query(torch_facts "
-import torch
-print(torch.__path__[0], torch.__version__, torch.version.cuda or '', sep=';')")
-if(NOT torch_facts)
-  message(FATAL_ERROR "torch cannot be imported by ${Python_EXECUTABLE}. Install torch first, "
-    "then this package with `pip install --no-build-isolation`.")
+import os, torch, torch.distributed
+from torch.utils.cpp_extension import include_paths  # conda keeps the headers outside the package
+print(torch.__version__, torch.version.cuda or '', torch.distributed.is_available(),
+      *(os.path.realpath(path) for path in [torch.__path__[0], *include_paths()]
+        if os.path.isdir(path)), sep=';')")
+if(torch_facts_ERROR STREQUAL "ModuleNotFoundError: No module named 'torch'")
+  # uv and `python -m build` make an environment for the build, and do not say which is the user's.
+  message(FATAL_ERROR "fsdp-backend is compiled against the torch that will load it, but "
+    "${Python_EXECUTABLE} has no torch. Install torch 2.11 or later first. If you have it, the "
+    "installer hides it from the build, as uv does. Then run these, with the same source in place "
+    "of the dot (for pip, leave out `uv`):\n"
+    "  uv pip install scikit-build-core cmake ninja\n"
+    "  uv pip install --no-build-isolation .")
+elseif(NOT torch_facts)
+  message(FATAL_ERROR "fsdp-backend is compiled against the torch that will load it, but "
+    "${Python_EXECUTABLE} cannot import it:\n  ${torch_facts_ERROR}")
 endif()
-list(GET torch_facts 0 TORCH_ROOT)
-list(GET torch_facts 1 TORCH_VERSION)
-list(GET torch_facts 2 TORCH_CUDA_VERSION)
+list(POP_FRONT torch_facts TORCH_VERSION TORCH_CUDA_VERSION torch_has_distributed TORCH_ROOT)
+set(torch_includes ${torch_facts})
+
 if(TORCH_VERSION VERSION_LESS 2.11)
-  message(FATAL_ERROR "torch 2.11 or later is needed, but ${TORCH_VERSION} is installed.")
+  message(FATAL_ERROR "fsdp-backend needs torch 2.11 or later, but ${TORCH_VERSION} is installed. "
+    "Upgrade torch first: this package never replaces it.")
+endif()
+if(NOT torch_has_distributed)
+  message(FATAL_ERROR "fsdp-backend needs torch.distributed, but torch ${TORCH_VERSION} was built "
+    "without it.")
+endif()
+if(NOT Python_Development.Module_FOUND)
+  message(FATAL_ERROR "fsdp-backend needs the headers of Python ${Python_VERSION}. Install them: "
+    "the package is python3-dev on Debian and Ubuntu, and python3-devel on Red Hat.")
 endif()
 message(STATUS "fsdp-backend: torch ${TORCH_VERSION}")
-
-# Conda keeps the headers outside the package.
-python_query(torch_includes "
-import os
-from torch.utils.cpp_extension import include_paths
-print(*filter(os.path.isdir, include_paths()), sep=';')")
 
 add_library(fsdp::torch INTERFACE IMPORTED)
 target_include_directories(fsdp::torch INTERFACE ${torch_includes})

@@ -1,10 +1,25 @@
 # Sets FSDP_HAS_UCX. Only the headers are needed: the library is loaded at first use.
+function(refuse_old_ucx is_usable directory)
+  file(STRINGS "${directory}/ucp/api/ucp_version.h" definition REGEX "#define UCP_API_MINOR ")
+  string(REGEX MATCH "[0-9]+" minor "${definition}")
+  if(minor LESS 10)
+    message(WARNING "fsdp-backend needs UCX 1.10 or later, so it passes over the headers of "
+      "1.${minor} in ${directory}. `pip install libucx-cu13` gives newer ones.")
+    set(${is_usable} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
 set(FSDP_HAS_UCX OFF)
 if(FSDP_UCX)
-  python_query(UCX_WHEEL_ROOT "import libucx; print(libucx.__path__[0])")
-  find_path(UCX_INCLUDE_DIR ucp/api/ucp.h PATHS "${UCX_WHEEL_ROOT}/include")
+  python_query(UCX_WHEEL_ROOT "import libucx, os; print(os.path.realpath(libucx.__path__[0]))")
+  find_path(UCX_INCLUDE_DIR ucp/api/ucp.h PATHS "${UCX_WHEEL_ROOT}/include"
+    VALIDATOR refuse_old_ucx NO_CACHE)
   if(UCX_INCLUDE_DIR)
     set(FSDP_HAS_UCX ON)
   endif()
 endif()
-message(STATUS "fsdp-backend: UCX ${FSDP_HAS_UCX}")
+if(FSDP_HAS_UCX)
+  message(STATUS "fsdp-backend: UCX from ${UCX_INCLUDE_DIR}")
+else()
+  message(STATUS "fsdp-backend: no UCX")
+endif()

@@ -6,15 +6,22 @@ import os
 import torch
 
 from fsdp_backend._build import TORCH_VERSION
+from fsdp_backend._rebuilding import how_to_rebuild
 
 if torch.__version__ != TORCH_VERSION:
     raise ImportError(
         f"fsdp-backend was built for torch {TORCH_VERSION}, but torch {torch.__version__} is "
-        "installed. Build it again from its source folder: pip install --no-build-isolation "
-        "--no-deps --force-reinstall --no-cache-dir ."
+        f"installed. To mend that, {how_to_rebuild()}"
     )
 
-from fsdp_backend import _C as native
+try:
+    import fsdp_backend._C as native
+except ImportError as error:
+    # Builds of torch may share a version, as conda's with and without CUDA do.
+    raise ImportError(
+        f"fsdp-backend does not load: {error}. It may be for another build of torch "
+        f"{TORCH_VERSION}, or for another system. To mend that, {how_to_rebuild()}"
+    ) from None
 
 _ucx_wheel = importlib.util.find_spec("libucx")
 if _ucx_wheel is not None and _ucx_wheel.origin is not None:

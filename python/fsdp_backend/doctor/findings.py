@@ -6,14 +6,12 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from fsdp_backend._rebuilding import how_to_rebuild
 from fsdp_backend.doctor.children import Result
 
 _Key = TypeVar("_Key", bound=Hashable)
 
-_REBUILD = (
-    "build it again from its source folder: pip install --no-build-isolation --no-deps "
-    "--force-reinstall --no-cache-dir ."
-)
+_REBUILD = " ".join(how_to_rebuild().split())
 _INTERFACE = (
     "set GLOO_SOCKET_IFNAME (and UCX_NET_DEVICES and NCCL_SOCKET_IFNAME, if you set them) to an "
     "interface by which the machines reach each other"
@@ -33,6 +31,7 @@ _REMEDIES: list[tuple[str, str | None]] = [
     ("built without CUDA", f"with nvcc on the PATH, {_REBUILD}"),
     ("has no UCX", f"install UCX (pip install libucx-cu13, or your system's), then {_REBUILD}"),
     ("UCX does not load", "install UCX on every machine: pip install libucx-cu13"),
+    ("system's UCX is", "upgrade it, or remove it and pip install libucx-cu13"),
     ("self-test|wrong values", "do not train here; check the hardware and driver, and report it"),
     ("option path", "unset FSDP_BACKEND_PATH"),
     ("unequal sizes", f"start the same number of ranks on each machine, and {_SHARING}"),
