@@ -16,6 +16,7 @@ export PATH := $(if $(filter %-gpu,$(MAKECMDGOALS)),,$(BIN):)$(PATH)
 
 .PHONY: demo bench test test-python test-cpp test-full test-host-only lint format install clean
 .PHONY: chaos soak install-gpu test-gpu bench-gpu
+.PHONY: test-install newest-venv
 
 demo: install
 	$(BIN)/python -m fsdp_backend.demo
@@ -79,6 +80,15 @@ test-host-only: $(VENV)/ready
 	$(BARE)/venv/bin/python -c "from fsdp_backend import _C; \
 		assert not _C.built_with_cuda and _C.host_provider().startswith('memfd')"
 	$(BARE)/venv/bin/python -m pytest -m "not slow" -k "test_values or test_symmetric or test_fsdp or test_lifetime"
+
+# Installs as a user would, in environments that borrow the two torches. It builds eleven times, so
+# name a compiler cache: INSTALL_ARGS=--launcher=ccache.
+NEWEST_VENV ?= .venv-newest
+test-install: $(VENV)/ready newest-venv
+	$(BIN)/python -m pytest tests/install --dev=$(VENV) --newest=$(NEWEST_VENV) $(INSTALL_ARGS)
+
+newest-venv:
+	$(MAKE) $(NEWEST_VENV)/ready VENV=$(NEWEST_VENV) TORCH=torch
 
 # These use the torch, pytest and scikit-build-core that $(PYTHON) already has, and no network.
 WITH_GPU_BUILD := PYTHONPATH=$(abspath build/gpu/site)$(if $(PYTHONPATH),:$(PYTHONPATH)) $(PYTHON)
