@@ -47,7 +47,7 @@ std::string tryCandidates(const Rendezvous& group, Provider& hostMemory, const T
     } catch (const Unavailable& error) {
       if (!whyNot.empty()) continue;
       whyNot = concat(group.nameOf(group.rank()), " cannot map the memory of ",
-                      group.nameOf(std::stoi(fields[0])), ": ", error.what());
+                      group.nameOf(parseIndex(fields[0], group.size())), ": ", error.what());
     }
   }
   return joinFields({std::to_string(group.rank()), whyNot});
@@ -71,7 +71,7 @@ Texts formNodes(const Texts& values) {
   for (const std::string& value : values) {
     const Texts fields = splitFields(value);
     const size_t rank = nodeOf.size();
-    const size_t joins = std::stoul(fields.at(0));
+    const size_t joins = parseIndex(fields.at(0), rank + 1);
     nodeOf.push_back(joins == rank ? nodes.size() : nodeOf.at(joins));
     if (joins == rank) nodes.emplace_back();
     nodes[nodeOf.back()].push_back(std::to_string(rank));
@@ -111,9 +111,10 @@ Node findNode(Rendezvous& group, Provider& hostMemory, const std::string& kernel
   const Texts answer = splitFields(group.decide(
       [&] { return tryCandidates(group, hostMemory, splitFields(candidates)); }, formNodes));
 
-  Node node{std::stoi(answer.at(0)), std::stoi(answer.at(1)), {}, answer.at(3)};
+  const int count = parseIndex(answer.at(1), group.size() + 1);
+  Node node{parseIndex(answer[0], count), count, {}, answer.at(3)};
   for (const std::string& member : splitFields(answer[2]))
-    node.members.push_back(std::stoi(member));
+    node.members.push_back(parseIndex(member, group.size()));
   return node;
 }
 

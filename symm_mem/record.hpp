@@ -43,6 +43,13 @@ inline uint64_t parseNumber(const std::string& field) {
   return number;
 }
 
+// A rank, a node or a place, of which there are `count`.
+inline int parseIndex(const std::string& field, size_t count) {
+  const uint64_t index = parseNumber(field);
+  if (index >= count) throw Unavailable(concat("a peer sent ", index, " as one of ", count));
+  return static_cast<int>(index);
+}
+
 // A handle's first field names its provider, so that ranks with different builds do not misread it.
 inline std::vector<std::string> splitHandle(const std::string& handle, const std::string& provider,
                                             size_t fieldCount) {

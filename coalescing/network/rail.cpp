@@ -29,15 +29,15 @@ Texts shareWithinRails(const Texts& values) {
   std::vector<Texts> rails;
   for (const std::string& value : values) {
     const Texts fields = splitFields(value);
-    const size_t place = std::stoul(fields.at(0));
-    const size_t node = std::stoul(fields.at(1));
+    const size_t place = parseIndex(fields.at(0), values.size());
+    const size_t node = parseIndex(fields.at(1), values.size());
     rails.resize(std::max(rails.size(), place + 1));
     rails[place].resize(std::max(rails[place].size(), node + 1));
     rails[place][node] = fields.at(2);
   }
   Texts answers;
   for (const std::string& value : values) {
-    answers.push_back(joinFields(rails[std::stoul(splitFields(value)[0])]));
+    answers.push_back(joinFields(rails[parseNumber(splitFields(value)[0])]));
   }
   return answers;
 }
@@ -57,7 +57,7 @@ Rail::Rail(Rendezvous& group, const Node& node, Board& board,
   // From the next node on, so that not all turn to the same one at once.
   for (int step = 1; step < node.count; ++step) {
     const int other = (node.index + step) % node.count;
-    peers_.push_back({other, std::stoi(splitFields(members.at(other)).at(0)), {}});
+    peers_.push_back({other, parseIndex(splitFields(members.at(other)).at(0), group.size()), {}});
   }
   group.decide([&] {
     Texts addresses;

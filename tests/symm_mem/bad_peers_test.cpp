@@ -21,6 +21,8 @@ TEST(BadPeers, NumbersAreWholeAndInRange) {
   for (const char* text : {"", "x", "-1", " 1", "1x", "18446744073709551616"}) {
     EXPECT_THROW(parseNumber(text), Unavailable) << text;
   }
+  EXPECT_EQ(parseIndex("3", 4), 3);
+  EXPECT_THROW(parseIndex("4", 4), Unavailable);
 }
 
 TEST(BadPeers, AListOfWindowsThatIsTooLongOrCutShort) {
