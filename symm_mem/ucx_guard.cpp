@@ -8,6 +8,7 @@
 
 #include "symm_mem/descriptor_exchange.hpp"
 #include "symm_mem/host_provider.hpp"
+#include "symm_mem/record.hpp"
 #include "symm_mem/scratch_directory.hpp"
 #include "symm_mem/ucx/provider.hpp"
 
@@ -16,6 +17,7 @@ namespace {
 
 // A variable, as its name in ucp_config_modify differs between releases.
 constexpr const char* kSegmentDirectory = "UCX_POSIX_DIR";
+constexpr size_t kUcxFields = 6;  // of a handle, before ours
 
 class ScopedVariable {
  public:
@@ -43,6 +45,21 @@ class Segment : public Mapping {
   std::unique_ptr<Mapping> memory_;
   OnFork closing_;
 };
+
+// Empty if it leads nowhere.
+std::string targetOf(const std::string& link) {
+  std::error_code ignored;
+  return std::filesystem::read_symlink(link, ignored);
+}
+
+// UCX opens a segment by its owner's process and descriptor numbers, which may since mean another
+// file. And its older releases crash if that fails.
+void requireReachable(const std::string& link, const std::string& target) {
+  if (target.empty() || targetOf(link) != target) {
+    throw Unavailable("it is gone, another user's, or in another PID namespace or node");
+  }
+  const Descriptor trial(checkSystem(open(link.c_str(), O_RDWR | O_CLOEXEC), "opening it"));
+}
 
 // The address and the size are a peer's word. The kernel knows what UCX has mapped.
 void requireWholeSegment(const Mapping& mapping) {
@@ -75,11 +92,16 @@ class UcxGuard : public Provider {
     const ScratchDirectory scratch(path_);
     auto [memory, handle] = ucx_->allocate(bytes);
     const int file = findNewFile();
-    return {privateInChildren(std::make_unique<Segment>(std::move(memory), file), file), handle};
+    const std::string link = concat("/proc/", getpid(), "/fd/", file);
+    return {privateInChildren(std::make_unique<Segment>(std::move(memory), file), file),
+            handle + joinFields({link, targetOf(link)})};
   }
 
   std::unique_ptr<Mapping> map(const std::string& handle) override {
-    auto mapping = ucx_->map(handle);
+    auto fields = splitHandle(handle, "UCX", kUcxFields + 2);
+    requireReachable(fields[kUcxFields], fields[kUcxFields + 1]);
+    fields.resize(kUcxFields);
+    auto mapping = ucx_->map(joinFields(fields));
     requireWholeSegment(*mapping);
     return blankInChildren(std::move(mapping));
   }
@@ -92,7 +114,7 @@ class UcxGuard : public Provider {
     if (error) throw Unavailable("opening /proc/self/fd failed: " + error.message());
     int found = -1;
     for (const auto& entry : files) {
-      const std::string target = std::filesystem::read_symlink(entry, error);
+      const std::string target = targetOf(entry.path());
       const int file = std::stoi(entry.path().filename());
       if (target.find(name_) == std::string::npos || fcntl(file, F_GETFD) != 0) continue;
       if (!target.ends_with(" (deleted)")) continue;

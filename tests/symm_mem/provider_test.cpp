@@ -79,6 +79,8 @@ TEST_P(Providers, KeepMemoryUntilItsLastMappingIsGone) {
 TEST_P(Providers, RefuseTheHandleOfAWindowThatIsGone) {
   const std::string handle = owner_->allocate(4096).handle;
   EXPECT_THROW(peer_->map(handle), Unavailable);
+  const Window successor = owner_->allocate(4096);  // with the same descriptor's number
+  EXPECT_THROW(peer_->map(handle), Unavailable);
 }
 
 TEST_P(Providers, RefuseForeignAndTruncatedHandles) {
