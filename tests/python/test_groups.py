@@ -136,7 +136,7 @@ def test_both_dimensions_of_a_mesh(rank):
     with row.expect(reduce_scatter=1), column.expect():
         tensor = tensor.redistribute(placements=[Shard(1), Shard(0)])
         part = tensor.to_local() * 1
-    assert_same(part, reference.shard(reference.reduce(terms), row.size, row.index))
+    assert_same(part, reference.shard(row.reduce(terms), row.size, row.index))
     with row.expect(), column.expect(all_gather=1):
         wide = tensor.redistribute(placements=[Replicate(), Shard(0)]).to_local() * 1
     assert_same(wide.chunk(2, dim=1)[y], part)

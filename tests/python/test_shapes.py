@@ -47,7 +47,7 @@ def test_list_collectives_with_a_size_for_each_rank(rank, sizes):
     inputs = [rank.place(term[rank.index]) for term in terms]
     with rank.expect(reduce_scatter=1):
         dist.reduce_scatter(source, inputs, group=rank.group)
-    assert_same(source, reference.reduce(terms[rank.index]))
+    assert_same(source, rank.reduce(terms[rank.index]))
 
 
 @on_ranks(3, paths=ALL_PATHS)

@@ -88,7 +88,7 @@ def test_lists_of_parts_and_strided_tensors_pass(rank):
     dist.all_gather(parts, shard, group=rank.group)
     for part, size in zip(parts, sizes, strict=True):
         terms = rank.everyones((size,), seed=size)
-        assert_same(part, reference.reduce(terms))
+        assert_same(part, rank.reduce(terms))
     assert verified(rank) == before + 2
 
 

@@ -117,7 +117,7 @@ class ReduceScatter(Call):
                 self.inputs.append(self._input(fulls[rank.index], entry.offsets[0], makers[0]))
                 self.outputs.append(self._guarded(old, entry.offsets[1], makers[1]))
             self.expected.append(
-                reference.reduce(
+                rank.reduce(
                     terms, old.dtype, op, entry.scale, self.factors, old if accumulate else None
                 )
             )
@@ -167,7 +167,7 @@ class AllReduce(Call):
         for position, entry in enumerate(entries):
             terms = rank.everyones(entry.shape, entry.dtype, (seed, position), summed_by=self.name)
             self.outputs.append(self._guarded(terms[rank.index], entry.offsets[0], maker))
-            self.expected.append(reference.reduce(terms, op=op, factors=self.factors))
+            self.expected.append(rank.reduce(terms, op=op, factors=self.factors))
         self.inputs = self.outputs
 
     def issue(self, async_op=False):

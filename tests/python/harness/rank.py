@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 import fsdp_backend as fb
-from harness import data
+from fsdp_backend._process_group import backend_of
+from harness import data, reference
 
 
 @dataclass
@@ -59,12 +60,29 @@ class Rank:
         """The same ranks under the stock backend. Collective at its first use."""
         return self.process.cached_group("nccl" if self.on_cuda else "gloo")
 
+    @property
+    def nodes(self):
+        """The indices of each test host's members, in the order of their lowest."""
+        by_host = {}
+        for index, member in enumerate(self.members):
+            by_host.setdefault(self.process.layout[member], []).append(index)
+        return list(by_host.values())
+
+    @property
+    def why_stock(self):
+        """What the report must say of a group whose nodes do not suit two levels, or None."""
+        sizes = {len(node) for node in self.nodes}
+        if len(self.nodes) == 1 or (len(sizes) == 1 and sizes != {1}):
+            return None
+        shape = "one rank each" if sizes == {1} else "unequal sizes"
+        return f"the group spans {len(self.nodes)} nodes of {shape}"
+
     def via(self, path, **options):
         """This rank on another path. Only "stock" is forced: the tensors decide the others."""
         if path == "stock":
             options["path"] = "stock"
         group = self.process.cached_group("fsdp", **options) if options else self.group
-        return replace(self, group=group, path=path)
+        return replace(self, group=group, path="stock" if self.why_stock else path)
 
     def on_host(self):
         return replace(self, device=torch.device("cpu"))
@@ -79,7 +97,17 @@ class Rank:
     def path_of(self, op):
         on_host = op in ("all_reduce", "all_to_all") and not self.on_cuda
         ours = on_host or op in ("reduce_scatter", "all_gather")
-        return self.path if ours else "stock"
+        if not ours or self.path == "stock" or self.why_stock:
+            return "stock"
+        if len(self.nodes) > 1:
+            return "stock" if op == "all_to_all" else "network"
+        return self.path
+
+    def reduce(self, terms, *arguments, **keywords):
+        """`reference.reduce`, in two levels where this rank's path has them."""
+        if self.path_of("reduce_scatter") == "network":
+            return reference.reduce_across(self.nodes, terms, *arguments, **keywords)
+        return reference.reduce(terms, *arguments, **keywords)
 
     def everyones(self, shape, dtype=torch.float32, seed=0, summed_by="reduce_scatter"):
         """Each member's own random tensor, on the CPU."""
@@ -130,5 +158,10 @@ class Rank:
             yield activity
         seen = Counter()
         for (op, taken), count in activity.calls.items():
-            seen[op, "either" if path == "either" and taken != "stock" else taken] += count
+            either = path == "either" and taken in ("staged", "direct")
+            seen[op, "either" if either else taken] += count
         assert seen == Counter(expected), f"expected calls {expected}, reported {dict(seen)}"
+        if self.why_stock and backend_of(self.group).options.path != "stock":
+            for op in calls.keys() & {"reduce_scatter", "all_gather"}:
+                reasons = [reason for name, reason in activity.fallbacks if name == op]
+                assert any(self.why_stock in reason for reason in reasons), reasons

@@ -64,3 +64,22 @@ def reduce(terms, dtype=None, op="SUM", scale=1.0, factors=None, old=None):
     if old is not None:
         total = total + old.to(wide)
     return cast(total, dtype)
+
+
+def reduce_across(nodes, terms, dtype=None, op="SUM", scale=1.0, factors=None, old=None):
+    """`reduce` in two levels. `nodes` lists each node's ranks, in the order of their lowest."""
+    source, dtype = terms[0].dtype, dtype or terms[0].dtype
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return reduce(terms, dtype, op, scale, factors, old)
+    scaled = op != "AVG" and (isinstance(scale, torch.Tensor) or scale != 1)
+    if source == dtype == torch.bfloat16 or (source == dtype == torch.float16 and not scaled):
+        travelling = dtype
+    elif dtype.is_complex:
+        travelling = _sum_type(source.to_real(), dtype.to_real()).to_complex()
+    else:
+        travelling = _sum_type(source, dtype)
+    of_nodes = [
+        reduce([terms[r] for r in node], travelling, op, 1.0, factors and [factors[r] for r in node])
+        for node in nodes
+    ]
+    return reduce(of_nodes, dtype, "SUM" if op == "PREMUL_SUM" else op, scale, None, old)
