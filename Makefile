@@ -14,6 +14,7 @@ BUILD := build/$(patsubst .%,%,$(notdir $(VENV)))
 INSTALL := pip install --quiet --no-build-isolation --no-deps
 export PATH := $(if $(filter %-gpu,$(MAKECMDGOALS)),,$(BIN):)$(PATH)
 
+.PHONY: bench-nodes
 .PHONY: demo bench test test-python test-cpp test-full test-host-only lint format install clean
 .PHONY: chaos soak install-gpu test-gpu bench-gpu
 .PHONY: test-install newest-venv
@@ -23,6 +24,9 @@ demo: install
 
 bench: install
 	$(BIN)/python -m fsdp_backend.bench
+
+bench-nodes: install
+	$(BIN)/python benchmarks/nodes.py
 
 test: test-cpp test-python
 

@@ -39,11 +39,10 @@ def on_hosts(*layouts, paths=None, options=None, fresh=False, seconds=90, **setu
     return _in_worlds(worlds, paths, options, fresh, seconds, setup)
 
 
-def again_on_hosts(test, *layouts, paths):
-    """An `on_ranks` test's body as a test on hosts, on those of `paths` that it has."""
-    settings = test.settings
-    kept = settings["paths"] and [path for path in settings["paths"] if path in paths]
-    return on_hosts(*layouts, **settings | {"paths": kept})(inspect.unwrap(test))
+def again_on_hosts(test, *layouts, path):
+    """An `on_ranks` test's body as a test on hosts, on `path` if it has several."""
+    settings = test.settings | {"paths": test.settings["paths"] and [path]}
+    return on_hosts(*layouts, **settings)(inspect.unwrap(test))
 
 
 def _in_worlds(worlds, paths, options, fresh, seconds, setup):
@@ -59,7 +58,6 @@ def _in_worlds(worlds, paths, options, fresh, seconds, setup):
             else:
                 launcher.shared(world_size, hosts).run(body, **job)
 
-        test.sizes = [world.values[0] for world in worlds]
         test.settings = {"paths": paths, "options": options, "fresh": fresh, "seconds": seconds}
         test.settings |= setup
         names = ["launcher", "world_size", "hosts", *list(inspect.signature(body).parameters)[1:]]

@@ -79,7 +79,9 @@ def reduce_across(nodes, terms, dtype=None, op="SUM", scale=1.0, factors=None, o
     else:
         travelling = _sum_type(source, dtype)
     of_nodes = [
-        reduce([terms[r] for r in node], travelling, op, 1.0, factors and [factors[r] for r in node])
+        reduce(
+            [terms[r] for r in node], travelling, op, 1.0, factors and [factors[r] for r in node]
+        )
         for node in nodes
     ]
     return reduce(of_nodes, dtype, "SUM" if op == "PREMUL_SUM" else op, scale, None, old)

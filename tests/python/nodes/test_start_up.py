@@ -15,8 +15,10 @@ import torch.distributed as dist
 import fsdp_backend as fb
 from fsdp_backend import _creation
 from fsdp_backend._gloo import LARGEST_FULL_MESH
-from harness import each, on_ranks, surface
+from harness import each, on_hosts, on_ranks, surface
+from harness.calls import check_group_works
 from harness.errors import assert_mentions
+from harness.hosts import LAYOUTS
 
 pytestmark = pytest.mark.host_only("about Gloo and the store")
 
@@ -122,6 +124,43 @@ def test_every_rank_hears_of_one_ranks_other_option(rank, size):
     store = dist.HashStore()
     on_threads(make, range(size))
     assert len(errors) == size
+
+
+def cost_of_first_use(rank):
+    """Store requests other than polls, whose number depends on timing, and new sockets."""
+    store = CountingStore(dist.FileStore(str(rank.process.folder / "store"), rank.size))
+    dist.init_process_group("fsdp", store=store, rank=rank.index, world_size=rank.size)
+    store.requests.clear()
+    sockets = count_sockets()
+    check_group_works(rank)
+    cost = store.requests.total() - store.requests["check"], count_sockets() - sockets
+    rank.process.meet("counted")
+    rank.process.destroy()
+    return cost
+
+
+def test_first_use_asks_no_more_of_the_store_on_more_nodes(launcher):
+    costs = {}
+    for name in ("2x2", "4x2"):
+        with launcher.fresh(len(LAYOUTS[name]), hosts=LAYOUTS[name], backend=None) as ranks:
+            costs[name] = ranks.run(cost_of_first_use)[1:]  # rank 0 answers every other
+    print(costs)
+    (requests, sockets), (more_requests, more_sockets) = (
+        map(max, zip(*cost, strict=True)) for cost in costs.values()
+    )
+    assert 0 < more_requests == requests
+    # For each further node: a connection, and another while both ends connect at once.
+    assert more_sockets <= sockets + 2 * 3
+
+
+@on_hosts("2x2")
+def test_activations_stay_whole_across_nodes(rank):
+    tensor = rank.common((100_000,))
+    with rank.record() as activity:
+        handle = fb.scatter_activations([tensor.clone()], mode="replicated")
+        assert torch.equal(fb.gather_activations(handle)[0], tensor)
+    ((_, reason),) = activity.fallbacks
+    assert "cannot share memory" in reason
 
 
 # Of six ranks, those three apart are not connected at first.
