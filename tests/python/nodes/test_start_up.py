@@ -42,7 +42,7 @@ class CountingStore(dist.Store):
         return method
 
     set, get, add, wait, check = map(_forward, ("set", "get", "add", "wait", "check"))
-    delete_key = _forward("delete_key")
+    delete_key = deleteKey = _forward("delete_key")  # C++ looks for the second name
 
 
 def count_sockets():
@@ -144,13 +144,12 @@ def test_first_use_asks_no_more_of_the_store_on_more_nodes(launcher):
     for name in ("2x2", "4x2"):
         with launcher.fresh(len(LAYOUTS[name]), hosts=LAYOUTS[name], backend=None) as ranks:
             costs[name] = ranks.run(cost_of_first_use)[1:]  # rank 0 answers every other
-    print(costs)
     (requests, sockets), (more_requests, more_sockets) = (
-        map(max, zip(*cost, strict=True)) for cost in costs.values()
+        zip(*cost, strict=True) for cost in costs.values()
     )
-    assert 0 < more_requests == requests
-    # For each further node: a connection, and another while both ends connect at once.
-    assert more_sockets <= sockets + 2 * 3
+    assert 0 < max(more_requests) == max(requests)
+    # One for each further node. A rank has another for a while if both ends connect at once.
+    assert min(more_sockets) == min(sockets) + 2
 
 
 @on_hosts("2x2")
