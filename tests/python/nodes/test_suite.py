@@ -30,8 +30,7 @@ ON_ANY_PATH = {
     "shapes": """every_number_of_rows tensors_with_no_elements only_one_rank_has_strides
         strided_tensors_stand_for_their_logical_order
         coalesced_outputs_may_be_views_of_the_inputs""",
-    "coalescing": """a_block_is_one_call_and_complete_after_wait
-        wait_covers_our_calls_and_delegated_ones_in_one_block""",
+    "coalescing": "a_block_is_one_call_and_complete_after_wait",
     "async": """a_call_returns_before_any_peer_has_made_it an_input_may_be_dropped_at_once
         many_calls_in_flight_waited_for_in_any_order
         a_future_holds_the_outputs_and_runs_callbacks""",
@@ -55,6 +54,7 @@ LONG_ON_NETWORK = {
 ON_FOUR_RANKS = {
     "shapes": "three_rows_leave_the_fourth_rank_empty list_collectives_with_a_size_for_each_rank",
     "all_to_all": "some_ranks_send_or_receive_nothing",
+    "coalescing": "wait_covers_our_calls_and_delegated_ones_in_one_block",
 }
 SUBGROUPS = {"groups": "new_groups_that_overlap split_group_method"}
 
