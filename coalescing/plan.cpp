@@ -62,6 +62,7 @@ Plan::Plan(const Topology& topology, const CallShape& shape)
   for (const Segment& segment : shape.segments) {
     for (uint32_t index = 0; index < segment.bufferCount(); ++index) {
       Buffer& buffer = buffers.emplace_back(Buffer{segment.bufferBytes(index, topology.rank), 0});
+      bytes += buffer.bytes;
       for (const Route route : kRoutes) {
         if (buffer.bytes > 0 && peersRead(shape.collective, segment, index, topology.rank, route)) {
           buffer.readOn |= offerOf(route) & directRoutes;
@@ -90,13 +91,14 @@ Plan::Plan(const Splits& splits)
     buffers.push_back({share.bytes(), share.elements > 0 ? directRoutes : Offers{0}});
   }
   for (const Share& share : splits.receives) buffers.push_back({share.bytes(), 0});
+  for (const Buffer& buffer : buffers) bytes += buffer.bytes;
   batches[0].bufferCount = buffers.size();
 }
 
 uint64_t Plan::bytesSent(Route route) const {
-  uint64_t bytes = 0;
-  for (const Batch& batch : batches) bytes += batch.on(route).bytesSent;
-  return bytes;
+  uint64_t sent = 0;
+  for (const Batch& batch : batches) sent += batch.on(route).bytesSent;
+  return sent;
 }
 
 size_t Plan::stepCount() const {

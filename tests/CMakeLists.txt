@@ -36,7 +36,8 @@ endif()
 fsdp_add_test(coalescing_tests
   coalescing/element_test.cpp coalescing/plan_test.cpp
   coalescing/host/all_to_all_test.cpp coalescing/host/channel_test.cpp
-  coalescing/host/failure_test.cpp coalescing/host/policy_test.cpp coalescing/host/reduce_test.cpp)
+  coalescing/host/failure_test.cpp coalescing/host/policy_test.cpp coalescing/host/reduce_test.cpp
+  coalescing/host/staging_tuner_test.cpp)
 
 fsdp_add_test(network_tests coalescing/network/host_network_test.cpp)
 

@@ -10,17 +10,15 @@ namespace {
 
 // How often a sleeping rank looks for a dead peer, an abort or its timeout.
 constexpr std::chrono::milliseconds kHealthInterval{50};
-// About a last-level cache. Past it, stores that skip the cache measured a fifth faster.
-constexpr uint64_t kCacheBytes = 32 << 20;
 // A peer's longest share sets the length of our schedule.
 constexpr uint64_t kLongestShareBytes = uint64_t{1} << 40;
+// About one rank's share of a last-level cache.
+constexpr uint64_t kCacheBytes = 16 << 20;
 
 // A call that has just read its outputs has them in the cache anyway.
 bool outgrowsCache(const Plan& plan, const Call& call) {
   if (call.accumulate || call.shape.collective == Collective::AllReduce) return false;
-  uint64_t bytes = 0;
-  for (const Plan::Buffer& buffer : plan.buffers) bytes += buffer.bytes;
-  return bytes >= kCacheBytes;
+  return plan.bytes >= kCacheBytes;
 }
 
 }  // namespace
@@ -39,10 +37,7 @@ Outcome HostChannel::run(const Call& call) {
   const auto plan = plans_.planFor(call.shape);
   Offer offer(*plan, call, pools_, policy_);
   const Route route = agreeOnRoute(*plan, call, offer);
-  for (const Batch& batch : plan->batches) {
-    if (batch.firstSegment > 0) greet(*plan, batch, call, offer);
-    runBatch(*plan, batch, route, call);
-  }
+  runBatches(*plan, route, call, offer);
   return conclude(*plan, route, offer);
 }
 
@@ -63,7 +58,7 @@ Outcome HostChannel::exchange(const Call& call) {
   }
   plan.batches[0].schedules[static_cast<size_t>(route)] =
       scheduleAllToAll(topology_, call.splits, longest, route);
-  runBatch(plan, plan.batches[0], route, call);
+  runBatches(plan, route, call, offer);
   Outcome outcome = conclude(plan, route, offer);
   if (policy_ == RoutePolicy::Direct && offer.now == 0 && outcome.fallbackReason.empty()) {
     outcome.fallbackReason = "the tensors are not symmetric";
@@ -122,6 +117,7 @@ void HostChannel::greet(const Plan& plan, const Batch& batch, const Call& call,
   own.now = offer.now;
   own.onceMapped = offer.onceMapped;
   own.unmappable = offer.unmappable;
+  own.bypassForStaging = tuner_.bypassesCache(call.shape.collective, plan.bytes);
   if ((offer.now & kHoldsSymmetric) != 0) {
     std::copy_n(&offer.locations[batch.firstBuffer], batch.bufferCount, own.locations.begin());
   }
@@ -178,6 +174,17 @@ void HostChannel::enforcePolicy(const Plan& plan, const RouteVote& vote) const {
                             " demands: ", unmappable ? pools_.whyUnmappable() : notSymmetric));
 }
 
+// After the first batch's greeting, so that the time is not that of a late peer.
+void HostChannel::runBatches(const Plan& plan, Route route, const Call& call, const Offer& offer) {
+  const bool tunes = route == Route::Staged && plan.bytes >= StagingTuner::kLeastBytes;
+  const auto start = tunes ? Clock::now() : Clock::time_point();
+  for (const Batch& batch : plan.batches) {
+    if (batch.firstSegment > 0) greet(plan, batch, call, offer);
+    runBatch(plan, batch, route, call);
+  }
+  if (tunes) tuner_.record(call.shape.collective, plan.bytes, Clock::now() - start);
+}
+
 void HostChannel::runBatch(const Plan& plan, const Batch& batch, Route route, const Call& call) {
   const Schedule& schedule = batch.on(route);
   const auto bufferOf = [&](size_t rank, size_t buffer) -> std::byte*& {
@@ -201,7 +208,8 @@ void HostChannel::runBatch(const Plan& plan, const Batch& batch, Route route, co
       buffers_,
       std::span(call.scales).subspan(batch.firstSegment),
       {call.shape.reduction, call.accumulate, topology_.size, 1.0, factors.data()},
-      outgrowsCache(plan, call)};
+      outgrowsCache(plan, call),
+      headerOf(0).bypassForStaging};
   for (const Step& step : schedule.steps) {
     if (step.moves()) {
       mover.run(step);

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "coalescing/channel.hpp"
+#include "coalescing/host/staging_tuner.hpp"
 #include "symm_mem/host_signal.hpp"
 
 namespace fsdp {
@@ -33,6 +34,7 @@ class HostChannel : public Channel {
     Offers now;
     Offers onceMapped;
     bool unmappable;
+    bool bypassForStaging;  // all follow rank 0
     std::array<Location, kMaxBatchBuffers> locations;
   };
 
@@ -44,6 +46,7 @@ class HostChannel : public Channel {
   [[noreturn]] void rejectMismatch(const Plan& plan);
   std::vector<std::string> swapNotes(const Plan& plan, const std::string& note);
   void enforcePolicy(const Plan& plan, const RouteVote& vote) const;
+  void runBatches(const Plan& plan, Route route, const Call& call, const Offer& offer);
   void runBatch(const Plan& plan, const Batch& batch, Route route, const Call& call);
   void waitFor(Flag flag, uint32_t value, const Plan& plan);
   template <class SignalOf, class Reached>
@@ -52,6 +55,7 @@ class HostChannel : public Channel {
 
   uint32_t call_ = 0;
   std::vector<std::byte*> buffers_;
+  StagingTuner tuner_;
 };
 
 }  // namespace fsdp

@@ -13,14 +13,26 @@
 
 namespace fsdp {
 
+constexpr size_t kCacheLineBytes = 64;
+
+// For a loop that now reads `bytes` of the `left` that it has from here. The processor's own
+// prefetching stops at the end of each page.
+inline void readAhead(const void* here, size_t bytes, size_t left) {
+  constexpr size_t kDistance = 2048;
+  if (left < kDistance + bytes) return;
+  for (size_t line = 0; line < bytes; line += kCacheLineBytes) {
+    __builtin_prefetch(static_cast<const std::byte*>(here) + kDistance + line);
+  }
+}
+
 inline void copyPastCache(std::byte* to, const std::byte* from, size_t bytes) {
   size_t done = 0;
 #ifdef __x86_64__
-  constexpr size_t kLine = 64;
-  done = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kLine);
+  done = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % kCacheLineBytes);
   std::memcpy(to, from, done);
-  for (; done + kLine <= bytes; done += kLine) {
-    for (size_t part = 0; part < kLine; part += sizeof(__m128i)) {
+  for (; done + kCacheLineBytes <= bytes; done += kCacheLineBytes) {
+    readAhead(from + done, kCacheLineBytes, bytes - done);
+    for (size_t part = 0; part < kCacheLineBytes; part += sizeof(__m128i)) {
       _mm_stream_si128(reinterpret_cast<__m128i*>(to + done + part),
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done + part)));
     }

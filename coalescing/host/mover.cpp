@@ -22,7 +22,7 @@ void HostMover::run(const Step& step) const {
   }
 
   for (uint64_t index = 0; index < step.count;) {
-    const uint64_t count = step.contiguousFrom(index);
+    uint64_t count = step.contiguousFrom(index);
     const uint64_t stridedIndex = step.stridedIndex(index);
     const auto address = [&](const Place& place) {
       std::byte* base = place.buffer == kStaging
@@ -32,8 +32,12 @@ void HostMover::run(const Step& step) const {
     };
     std::byte* to = address(step.to);
     const size_t bytes = count * sizeOf(step.to.type);
-    const bool bypass = bypassCache && step.to.buffer != kStaging && bytes >= kLeastBypassBytes;
+    const bool bypass = (step.to.buffer == kStaging ? bypassForStaging : bypassForOutputs) &&
+                        bytes >= kLeastBypassBytes;
     if (reduces || step.to.type != step.from.type) {
+      // The kernel can bypass the cache only from the start of a line.
+      const size_t toLine = -reinterpret_cast<uintptr_t>(to) % kCacheLineBytes;
+      if (bypass && toLine >= sizeOf(step.to.type)) count = toLine / sizeOf(step.to.type);
       std::array<const std::byte*, kMaxRanks> sources;
       for (int source = 0; source < arithmetic.sources; ++source) {
         sources[source] = address(step.source(source));

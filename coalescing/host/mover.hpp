@@ -16,7 +16,9 @@ struct HostMover {
   std::span<std::byte* const> buffers;  // by rank, kMaxBatchBuffers each
   std::span<const Factor> scales;       // by segment
   Arithmetic reduction;                 // but for the scale
-  bool bypassCache;                     // for outputs: the call is too large for them to stay there
+  // Whether these are written past the cache.
+  bool bypassForOutputs;
+  bool bypassForStaging = false;
 };
 
 }  // namespace fsdp

@@ -96,5 +96,8 @@ def test_every_length_of_a_vector_loops_tail(rank, collective):
 @on_ranks(2, paths=OUR_PATHS)
 @each("collective", SHARDED)
 def test_a_call_that_outgrows_the_cache(rank, collective):
-    entries = [Entry((6_000_001,)), Entry((3, 100_001), torch.bfloat16, torch.half, 1)]
+    entries = [
+        Entry((6_000_001,), offsets=(1, 3)),
+        Entry((3, 100_001), torch.bfloat16, torch.half, 1),
+    ]
     collective(rank, *entries).check()
