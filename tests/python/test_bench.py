@@ -15,6 +15,7 @@ from fsdp_backend.bench.__main__ import main
 from fsdp_backend.bench.bandwidth import algorithm_bandwidth, bus_bandwidth
 from fsdp_backend.bench.measurement import Case
 from fsdp_backend.bench.ops import OPS, AllGather, ReduceScatter
+from fsdp_backend.bench.results import read_json
 from fsdp_backend.bench.values import Values
 
 BENCH = ("-m", "fsdp_backend.bench")
@@ -37,6 +38,11 @@ def run_python(*arguments, **variables):
     )
 
 
+def sweep_rows(bench):
+    """Without the rows of the advice, which depend on the machine's speed."""
+    return ROW.findall(bench.stdout.partition("Memory on rank 0")[0])
+
+
 def run_on_two_ranks(folder, device_type, source):
     """Launches the `main(rank)` that `source` defines."""
     script = folder / "ranks.py"
@@ -51,18 +57,22 @@ def run_on_two_ranks(folder, device_type, source):
     return run_python(script)
 
 
-def test_sweep_has_a_checked_row_for_every_combination(device_type):
+def test_sweep_has_a_checked_row_for_every_combination(device_type, tmp_path):
     # Three ranks, so that the size has to be rounded.
-    bench = run_python(*BENCH, "--sizes", "4KiB", "--ranks", "3", "--device", device_type)
+    flags = f"--sizes 4KiB --ranks 3 --device {device_type} --json {tmp_path}/results.json"
+    bench = run_python(*BENCH, *flags.split())
 
     assert bench.returncode == 0, bench.stdout + bench.stderr
     assert "Warning" not in bench.stderr
     paths = {"ordinary": "staged", "symmetric": "direct"}
     delegated = {"all_reduce": "stock", "all_to_all": "stock"} if device_type == "cuda" else {}
-    assert ROW.findall(bench.stdout) == [
+    combinations = list(product(OPS, ["float32", "bfloat16"], paths))
+    assert sweep_rows(bench) == [
         ("4 KiB", dtype, buffers, delegated.get(op, paths[buffers]), "ok")
-        for op, dtype, buffers in product(OPS, ["float32", "bfloat16"], paths)
+        for op, dtype, buffers in combinations
     ]
+    _, results = read_json(tmp_path / "results.json")
+    assert [(r.op, r.dtype, r.buffers) for r in results if r.backend == "fsdp"] == combinations
     assert "of staging, 0 B copied" in bench.stdout
 
 
@@ -74,7 +84,7 @@ def test_joins_the_ranks_of_torchrun(device_type):
     bench = run_python(*torchrun.split(), *BENCH, *flags.split(), GLOO_SOCKET_IFNAME="lo")
 
     assert bench.returncode == 0, bench.stdout + bench.stderr
-    assert ROW.findall(bench.stdout) == [
+    assert sweep_rows(bench) == [
         (size, "int32", "ordinary", "staged", "ok") for size in ("1 KiB", "2 KiB")
     ]
 
@@ -134,6 +144,8 @@ def test_a_failed_rank_ends_the_others(tmp_path):
         ("--sizes 4KiB,huge", "huge"),
         ("--sizes 4 --ranks 2", "needs at least 8 bytes, got 4"),
         ("--ranks 0", "--ranks: expected a whole number of at least 1"),
+        ("--json nowhere/results.json", "--json: expected a file in a folder that exists"),
+        ("--plot results.txt", "--plot: expected a name that ends in .png"),
         ("--device cuda", "--device: torch sees no GPU"),
     ],
 )

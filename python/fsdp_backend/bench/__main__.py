@@ -10,6 +10,7 @@ import torch
 from fsdp_backend import _launch
 from fsdp_backend.bench.measurement import BUFFERS, Case
 from fsdp_backend.bench.ops import OPS
+from fsdp_backend.bench.plot import output_file, picture_file
 from fsdp_backend.bench.sweep import run_sweep
 from fsdp_backend.options import parse_size
 
@@ -65,7 +66,14 @@ def _make_parser() -> argparse.ArgumentParser:
         type=_names_from(BUFFERS),
         default=list(BUFFERS),
         help="our tensors: ordinary from torch.empty, symmetric from fb.empty and fb.register "
-        "(default: both). The stock backend's are always ordinary",
+        "(default: both). With the second, NCCL also gets symmetric windows",
+    )
+    parser.add_argument("--json", type=output_file, metavar="FILE", help="write the results here")
+    parser.add_argument(
+        "--plot",
+        type=picture_file,
+        metavar="FILE",
+        help="draw time and bandwidth against size, as .png, .svg or .pdf; needs matplotlib",
     )
     _launch.add_layout_flags(parser)
     return parser
@@ -89,7 +97,10 @@ def main() -> int:
                 f"argument --sizes: {case.op} of {case.dtype} on {layout.world_size} ranks "
                 f"needs at least {smallest} bytes, got {case.size}"
             )
-    return _launch.launch(partial(run_sweep, cases=cases, buffers=flags.buffers), layout)
+    sweep = partial(
+        run_sweep, cases=cases, buffers=flags.buffers, json=flags.json, picture=flags.plot
+    )
+    return _launch.launch(sweep, layout)
 
 
 if __name__ == "__main__":

@@ -3,17 +3,24 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
 import fsdp_backend as fb
-from fsdp_backend.bench.ops import OPS, Op
+from fsdp_backend._launch import Layout, Rank
+from fsdp_backend.bench import nccl_windows
+from fsdp_backend.bench.ops import OPS, Allocate, Op
+from fsdp_backend.bench.results import Result
 from fsdp_backend.bench.timing import time_interleaved
 from fsdp_backend.bench.values import Values
 
 BUFFERS = ("ordinary", "symmetric")
+
+# A group, and the kind and the source of its buffers.
+_Contender = tuple[dist.ProcessGroup, str, Allocate]
 
 # Each check has new data, so that what an earlier call left in staging cannot pass it.
 _seeds = itertools.count()
@@ -35,43 +42,91 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Result:
-    buffers: str
-    path: str
-    seconds: float
-    right: bool  # on every rank, both before and after the timed calls
+class Comparison:
+    case: Case
+    ours: Result
+    stock: Result  # its best with such buffers
+
+    @property
+    def is_loss(self) -> bool:
+        return self.ours.path != "stock" and self.ours.seconds > self.stock.seconds
 
 
 def measure(
-    case: Case, buffers: Sequence[str], our_group: dist.ProcessGroup, device: torch.device
+    case: Case, buffers: Sequence[str], our_group: dist.ProcessGroup, rank: Rank
 ) -> list[Result]:
-    """Returns the stock backend's result, then ours for each kind of `buffers`."""
-    stock_group = dist.group.WORLD
+    """Returns the stock backend's results, then ours for each kind of `buffers`."""
+    stock_group, device, layout = dist.group.WORLD, rank.device, rank.layout
     assert stock_group is not None
-    contenders = [(stock_group, "ordinary"), *((our_group, kind) for kind in buffers)]
-    ops = [_make_op(case, kind, group, device) for group, kind in contenders]
+    nbytes = case.nbytes(layout.world_size)
+
+    def ordinary(numel: int) -> torch.Tensor:
+        return torch.empty(numel, dtype=case.dtype, device=device)
+
+    def symmetric(numel: int) -> torch.Tensor:
+        tensor = fb.empty(numel, dtype=case.dtype, device=device, group=our_group)
+        fb.register(tensor, group=our_group)
+        return tensor
+
+    with ExitStack() as stack:
+        contenders: list[_Contender] = [(stock_group, "ordinary", ordinary)]
+        if "symmetric" in buffers and has_nccl_windows(layout):
+            in_window = nccl_windows.window(stock_group, nbytes, case.dtype, device)
+            contenders.append((stock_group, "symmetric", stack.enter_context(in_window)))
+        for kind in buffers:
+            contenders.append((our_group, kind, ordinary if kind == "ordinary" else symmetric))
+        return _race(case, contenders, our_group, rank)
+
+
+def has_nccl_windows(layout: Layout) -> bool:
+    return layout.device_type == "cuda" and layout.world_size > 1 and not layout.shares_gpus
+
+
+def compare(case: Case, results: Sequence[Result]) -> list[Comparison]:
+    """Sets each of ours beside the stock backend. A program with ordinary tensors has no others."""
+    comparisons = []
+    for ours in (result for result in results if result.backend == "fsdp"):
+        rivals = [
+            result
+            for result in results
+            if result.backend != "fsdp" and result.buffers in ("ordinary", ours.buffers)
+        ]
+        # A wrong one comes first, so that the table shows it.
+        comparisons.append(Comparison(case, ours, min(rivals, key=lambda r: (r.right, r.seconds))))
+    return comparisons
+
+
+def _race(
+    case: Case, contenders: Sequence[_Contender], our_group: dist.ProcessGroup, rank: Rank
+) -> list[Result]:
+    device, ranks = rank.device, rank.layout.world_size
+    nbytes = case.nbytes(ranks)
+    numel = nbytes // case.dtype.itemsize
+    ops = [OPS[case.op](group, numel, allocate) for group, _, allocate in contenders]
 
     right_before = [_check(op, case.dtype, device) for op in ops]
     seconds = time_interleaved([op.run for op in ops], device)
 
     results = []
-    for op, (_, kind), time, right in zip(ops, contenders, seconds, right_before, strict=True):
+    for op, (_, kind, _), time, right in zip(ops, contenders, seconds, right_before, strict=True):
         calls_before = _count_calls_by_path(our_group)
         right_after = _check(op, case.dtype, device)
         paths = _count_calls_by_path(our_group) - calls_before
-        results.append(Result(kind, "+".join(paths), time, right and right_after))
+        results.append(
+            Result(
+                op=case.op,
+                dtype=str(case.dtype).removeprefix("torch."),
+                bytes=nbytes,
+                tensors=op.tensors,
+                ranks=ranks,
+                backend="fsdp" if op.group is our_group else rank.layout.stock_backend,
+                buffers=kind,
+                path="+".join(paths),
+                seconds=time,
+                right=right and right_after,
+            )
+        )
     return results
-
-
-def _make_op(case: Case, buffers: str, group: dist.ProcessGroup, device: torch.device) -> Op:
-    def allocate(numel: int) -> torch.Tensor:
-        if buffers == "ordinary":
-            return torch.empty(numel, dtype=case.dtype, device=device)
-        tensor = fb.empty(numel, dtype=case.dtype, device=device, group=group)
-        fb.register(tensor, group=group)
-        return tensor
-
-    return OPS[case.op](group, case.nbytes(group.size()) // case.dtype.itemsize, allocate)
 
 
 def _check(op: Op, dtype: torch.dtype, device: torch.device) -> bool:

@@ -20,6 +20,8 @@ Allocate = Callable[[int], torch.Tensor]
 class Op(ABC):
     """A blocking collective on one group, with its buffers. `numel` is the full tensor's."""
 
+    # Its name in the report and in options.
+    collective: str
     # How many tensors make up the full size.
     tensors = 1
     # How often the data crosses between ranks, which decides the bus bandwidth.
@@ -44,6 +46,8 @@ class Op(ABC):
 
 
 class ReduceScatter(Op):
+    collective = "reduce_scatter"
+
     def _allocate_buffers(self, allocate: Allocate) -> None:
         self.input, self.output = allocate(self.numel), allocate(self.shard_numel)
 
@@ -59,6 +63,8 @@ class ReduceScatter(Op):
 
 
 class AllGather(Op):
+    collective = "all_gather"
+
     def _allocate_buffers(self, allocate: Allocate) -> None:
         self.input, self.output = allocate(self.shard_numel), allocate(self.numel)
 
@@ -76,6 +82,7 @@ class AllGather(Op):
 
 
 class AllReduce(Op):
+    collective = "all_reduce"
     passes = 2
 
     def _allocate_buffers(self, allocate: Allocate) -> None:
@@ -94,6 +101,8 @@ class AllReduce(Op):
 
 
 class AllToAll(Op):
+    collective = "all_to_all"
+
     def _allocate_buffers(self, allocate: Allocate) -> None:
         self.input, self.output = allocate(self.numel), allocate(self.numel)
 
@@ -114,6 +123,7 @@ class AllToAll(Op):
 class ReduceScatterList(Op):
     """Separate tensors, like a layer's gradients. The stock backend needs them packed first."""
 
+    collective = "reduce_scatter"
     tensors = 16
 
     def _allocate_buffers(self, allocate: Allocate) -> None:

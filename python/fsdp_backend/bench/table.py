@@ -3,9 +3,9 @@
 from typing import Any
 
 from fsdp_backend._launch import Layout
-from fsdp_backend.bench.bandwidth import algorithm_bandwidth, bus_bandwidth
-from fsdp_backend.bench.measurement import Case, Result
+from fsdp_backend.bench.measurement import Comparison, has_nccl_windows
 from fsdp_backend.bench.ops import OPS
+from fsdp_backend.bench.results import Result
 from fsdp_backend.bench.timing import BATCHES
 
 _ROW = "{:>9}  {:<9} {:<10} {:<7}{} {} {:>8}  {}"
@@ -13,11 +13,16 @@ _TIMING = "{:>10}{:>8}{:>8}"
 
 
 def format_preamble(layout: Layout) -> str:
+    windows = (
+        "\nBeside our symmetric buffers, NCCL's time is the better of ordinary tensors and "
+        "registered symmetric windows."
+    )
     return (
         f"{layout.describe()}\n"
         f"Time per blocking call: the median of {BATCHES} interleaved batches, "
         "on each batch's slowest rank.\n"
         "Size is that of the full tensor. algbw and busbw are in GB/s, as in nccl-tests."
+        f"{windows if has_nccl_windows(layout) else ''}"
     )
 
 
@@ -31,15 +36,16 @@ def format_heading(op: str, layout: Layout) -> str:
     return f"\n{title}\n{columns}"
 
 
-def format_row(case: Case, ours: Result, stock: Result, layout: Layout) -> str:
-    results = {"fsdp": ours, layout.stock_backend: stock}
-    wrong = [name for name, result in results.items() if not result.right]
+def format_row(comparison: Comparison) -> str:
+    ours, stock = comparison.ours, comparison.stock
+    wrong = [result.backend for result in (ours, stock) if not result.right]
     return _ROW.format(
-        format_size(case.size),
-        str(case.dtype).removeprefix("torch."),
+        format_size(comparison.case.size),
+        ours.dtype,
         ours.buffers,
         ours.path,
-        *(_format_timing(case, result.seconds, layout.world_size) for result in results.values()),
+        _format_timing(ours),
+        _format_timing(stock),
         f"{stock.seconds / ours.seconds:.2f}x",
         f"WRONG on {' and '.join(wrong)}" if wrong else "ok",
     )
@@ -63,10 +69,7 @@ def format_size(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
-def _format_timing(case: Case, seconds: float, world_size: int) -> str:
-    nbytes = case.nbytes(world_size)
+def _format_timing(result: Result) -> str:
     return _TIMING.format(
-        f"{seconds * 1e6:.1f}",
-        f"{algorithm_bandwidth(nbytes, seconds):.3f}",
-        f"{bus_bandwidth(case.op, nbytes, seconds, world_size):.3f}",
+        f"{result.seconds * 1e6:.1f}", f"{result.algbw:.3f}", f"{result.busbw:.3f}"
     )

@@ -1,0 +1,153 @@
+"""What the benchmark makes of its times: advice, JSON, pictures, progress and targets."""
+
+import dataclasses
+import importlib.util
+import io
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fsdp_backend as fb
+from fsdp_backend.bench import advice, plot
+from fsdp_backend.bench.measurement import Case, Comparison, compare
+from fsdp_backend.bench.progress import progress
+from fsdp_backend.bench.results import Result, read_json, write_json
+from test_bench import ROW, run_on_two_ranks
+
+KIB, MIB = 2**10, 2**20
+SIZES = (4 * KIB, 64 * KIB, MIB, 16 * MIB)
+
+
+def result(backend="fsdp", seconds=1.0, **changes):
+    usual = Result("all_gather", "float32", MIB, 1, 2, backend, "ordinary", "staged", seconds, True)
+    return dataclasses.replace(usual, **changes)
+
+
+def sweep(op, outcomes, ranks=2, path="staged"):
+    """`outcomes` has a letter for each of SIZES: w for a win, L for a loss."""
+    cases = [Case(op, torch.float32, size) for size in SIZES]
+    return [
+        Comparison(
+            case,
+            result(seconds=2 if outcome == "L" else 0.5, bytes=case.nbytes(ranks), path=path),
+            result("nccl"),
+        )
+        for case, outcome in zip(cases, outcomes, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("comparisons", "value"),
+    [
+        (sweep("all_gather", "wwww"), ""),
+        (sweep("all_gather", "LLww"), "all_gather:4KiB-256KiB"),
+        (sweep("all_gather", "wLwL"), "all_gather:16KiB-256KiB,all_gather:4MiB-16MiB"),
+        (sweep("all_gather", "Lwww", ranks=3), "all_gather:4092-16KiB"),
+        (
+            sweep("reduce_scatter", "wLww") + sweep("reduce_scatter_list", "wwLw"),
+            "reduce_scatter:16KiB-4MiB",
+        ),
+        (sweep("all_reduce", "LLLL", path="stock") + sweep("all_to_all", "LLLL"), ""),
+    ],
+)
+def test_advice_covers_the_losses_and_no_win(comparisons, value):
+    assert advice.stock_sizes(comparisons) == value
+    assert bool(fb.Options(stock_sizes=value).stock_sizes) == bool(value)
+
+
+def test_symmetric_buffers_face_the_better_of_nccls_two():
+    def rivals(window_seconds, right=True):
+        results = [
+            result("nccl", 3),
+            result("nccl", window_seconds, buffers="symmetric", right=right),
+            result(),
+            result(buffers="symmetric"),
+        ]
+        return [each.stock.seconds for each in compare(None, results)]
+
+    assert rivals(2) == [3, 2]
+    assert rivals(4) == [3, 3]
+    assert rivals(4, right=False) == [3, 4]
+
+
+def test_a_loss_ends_with_an_option_that_has_been_tried(tmp_path, pytestconfig):
+    bench = run_on_two_ranks(
+        tmp_path,
+        pytestconfig.getoption("--device"),
+        """
+        import torch
+        from fsdp_backend.bench import measurement, sweep
+
+        def main(rank):
+            # The stock backend's and ours: at 4 KiB, at 64 KiB, and at 4 KiB again.
+            times = iter([[1.0, 2.0], [1.0, 0.5], [1.0, 1.0]])
+            measurement.time_interleaved = lambda calls, device: next(times)
+            cases = [measurement.Case("all_gather", torch.float32, size) for size in (2**12, 2**16)]
+            return sweep.run_sweep(rank, cases, ["ordinary"])
+        """,
+    )
+    assert bench.returncode == 0, bench.stdout + bench.stderr
+    rows = [(size, path, values) for size, _, _, path, values in ROW.findall(bench.stdout)]
+    assert rows == [("4 KiB", "staged", "ok"), ("64 KiB", "staged", "ok"), ("4 KiB", "stock", "ok")]
+    assert bench.stdout.endswith("\nFSDP_BACKEND_STOCK_SIZES=all_gather:4KiB-16KiB\n")
+
+
+def test_json_has_bandwidths_and_reads_back(tmp_path):
+    results = [result(bytes=10**9, seconds=0.5), result("gloo")]
+    write_json(tmp_path / "out.json", "a machine", results)
+    row = json.loads((tmp_path / "out.json").read_text())["results"][0]
+    assert (row["algbw"], row["busbw"]) == (2, 1)
+    assert read_json(tmp_path / "out.json") == ("a machine", results)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="needs matplotlib")
+def test_the_picture_has_each_contenders_time_and_bandwidth(tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda *both: (figures.append(both[0]), save(*both)))
+    results = [result(bytes=4 * 10**9, seconds=2), result(bytes=10**9), result("gloo", bytes=10**9)]
+    write_json(tmp_path / "out.json", "a machine", results)
+    monkeypatch.setattr(sys, "argv", ["plot", f"{tmp_path}/out.json", f"{tmp_path}/out.png"])
+    plot.main()
+
+    time, bandwidth = ([line.get_xydata().tolist() for line in p.lines] for p in figures[0].axes)
+    assert time == [[[1e9, 1e6], [4e9, 2e6]], [[1e9, 1e6]]]
+    assert bandwidth == [[[1e9, 1], [4e9, 2]], [[1e9, 1]]]
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_shows_on_a_terminal_and_is_erased(terminal, monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    with progress(2, 50, "all_gather"):
+        assert screen.getvalue().endswith("[3/50] all_gather") == terminal
+    assert screen.getvalue().rpartition("\r")[2] == ("\x1b[K" if terminal else "")
+
+
+def test_a_host_target_is_judged_at_its_worst_size_against_the_faster_mpi():
+    targets = runpy.run_path(Path(__file__).parents[2] / "benchmarks/host/targets.py")
+    cases = [
+        [
+            result(op=op, bytes=size, buffers="ordinary", seconds=2),
+            result(op=op, bytes=size, buffers="symmetric"),
+            result("mpi", mpi, op=op),
+            result("mpi", 100, op=op),
+            result("floor", floor, op=op),
+        ]
+        for op in ("reduce_scatter", "all_gather")
+        for size, mpi, floor in [(4 * KIB, 0.5, 0.1), (MIB, 2, 0.5), (16 * MIB, 8, 1)]
+    ]
+    verdicts = [*targets["against_mpi"](cases), *targets["against_floor"](cases)]
+    assert [(round(verdict.ratio, 6), verdict.holds) for verdict in verdicts] == [
+        *[(2, False), (2, True)],  # symmetric reduce-scatter: the mean, and the least
+        *[(2, True), (2, True)],
+        *[(1, False), (1, True)],  # ordinary
+        *[(2, False), (2, False)],  # against the floor
+    ]
