@@ -16,14 +16,23 @@ export PATH := $(if $(filter %-gpu,$(MAKECMDGOALS)),,$(BIN):)$(PATH)
 
 .PHONY: bench-nodes
 .PHONY: demo bench test test-python test-cpp test-full test-host-only lint format install clean
-.PHONY: chaos soak install-gpu test-gpu bench-gpu
+.PHONY: chaos soak bench-host install-gpu test-gpu bench-gpu
 .PHONY: test-install newest-venv
 
 demo: install
 	$(BIN)/python -m fsdp_backend.demo
 
 bench: install
-	$(BIN)/python -m fsdp_backend.bench
+	$(BIN)/python -m fsdp_backend.bench --json build/bench.json --plot build/bench.png
+
+# Needs an MPI. Where there are several, MPI is the ending of its commands: .mpich or .openmpi.
+bench-host: install
+	$(BIN)/cmake -S . -B build/host$(MPI) -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+		-DFSDP_PYTHON=OFF -DFSDP_HOST_BENCHMARK=ON -DMPI_EXECUTABLE_SUFFIX=$(MPI) \
+		-DPython_EXECUTABLE=$(BIN)/python
+	$(BIN)/cmake --build build/host$(MPI)
+	$(BIN)/python benchmarks/host build/host$(MPI)/benchmarks/host/host_benchmark \
+		build/host$(MPI)/results --mpiexec mpiexec$(MPI) $(if $(PARTS),--parts $(PARTS))
 
 bench-nodes: install
 	$(BIN)/python benchmarks/nodes.py
@@ -110,6 +119,9 @@ bench-gpu: install-gpu
 CPP_FILES = $(shell git ls-files '*.cpp' '*.hpp' '*.cu')
 CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-22
+# The folder with mpi.h. Without it, clang-tidy leaves out the one file that includes it.
+MPI_INCLUDE ?=
+TIDY_FILES = $(filter-out $(if $(MPI_INCLUDE),,benchmarks/host/world.cpp),$(CPP_FILES))
 
 lint: $(VENV)/ready
 	@$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
@@ -119,7 +131,8 @@ lint: $(VENV)/ready
 	$(BIN)/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DFSDP_TESTS=ON \
 		-DFSDP_BENCHMARKS=ON -DFSDP_UNITY_TESTS=OFF -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
 		-DCMAKE_CUDA_ARCHITECTURES=90 -DPython_EXECUTABLE=$(BIN)/python
-	@echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $$(nproc) $(CLANG_TIDY) --quiet -p build/lint
+	@echo $(filter %.cpp,$(TIDY_FILES)) | xargs -n 1 -P $$(nproc) $(CLANG_TIDY) --quiet -p build/lint \
+		$(addprefix --extra-arg=-isystem,$(abspath $(MPI_INCLUDE)))
 	$(CLANG_TIDY) --quiet $(filter %.cu,$(CPP_FILES)) -- -std=c++20 -I. --cuda-host-only \
 		--cuda-path=$(dir $(shell command -v nvcc)).. -Wno-unknown-cuda-version
 
