@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "symm_mem/record.hpp"
 
@@ -17,6 +18,7 @@ constexpr std::chrono::microseconds kYielding{200};
 // A peer that leaves because of another's fault is not the cause, so wait for word of that.
 constexpr std::chrono::milliseconds kLossGrace{300};
 constexpr std::chrono::milliseconds kNoticePatience{300};
+constexpr std::chrono::seconds kFarewellPatience{5};
 
 using Texts = std::vector<std::string>;
 
@@ -57,7 +59,7 @@ Rail::Rail(Rendezvous& group, const Node& node, Board& board,
   // From the next node on, so that not all turn to the same one at once.
   for (int step = 1; step < node.count; ++step) {
     const int other = (node.index + step) % node.count;
-    peers_.push_back({other, parseIndex(splitFields(members.at(other)).at(0), group.size()), {}});
+    peers_.push_back({other, parseIndex(splitFields(members.at(other)).at(0), group.size())});
   }
   group.decide([&] {
     Texts addresses;
@@ -76,6 +78,11 @@ Rail::~Rail() {
   {
     const std::lock_guard lock(mutex_);
     closing_ = true;
+    // A connection that closes may take our last message with it. An answer shows that it came.
+    if (!board_.failed()) {
+      for (Peer& peer : peers_) tell(peer, farewell_);
+      linger(Clock::now() + kFarewellPatience, &Messenger::isReceiving);
+    }
   }
   wanted_.notify_one();
   thread_.join();
@@ -166,25 +173,36 @@ void Rail::swapNotices() {
   for (Peer& peer : peers_) {
     if (board_.failed() || messenger_->isReceiving(peer.node, kNoticeLane)) continue;
     peer.notice.back() = '\0';
-    board_.fail(peer.notice.data());
+    if (peer.notice.front() == '\0') {
+      tell(peer, farewell_);
+    } else {
+      board_.fail(peer.notice.data());
+    }
   }
-  if (!board_.failed() || told_) return;
-  told_ = Clock::now();
-  board_.failure().copy(ownNotice_.data(), ownNotice_.size());
-  for (const Peer& peer : peers_) {
-    messenger_->send(peer.node, kNoticeLane, {std::as_writable_bytes(std::span(ownNotice_))});
-  }
+  if (!board_.failed() || failedAt_) return;
+  failedAt_ = Clock::now();
+  board_.failure().copy(failure_.data(), failure_.size());
+  for (Peer& peer : peers_) tell(peer, failure_);
+}
+
+void Rail::tell(Peer& peer, Notice& notice) {
+  if (std::exchange(peer.told, true) || !messenger_->whyLost(peer.node).empty()) return;
+  messenger_->send(peer.node, kNoticeLane, {std::as_writable_bytes(std::span(notice))});
 }
 
 void Rail::passOnFailure() {
   if (!board_.failed()) return;
   const std::lock_guard lock(mutex_);
-  const auto isUntold = [&](const Peer& peer) {
-    return messenger_->isSending(peer.node, kNoticeLane) && messenger_->whyLost(peer.node).empty();
-  };
   swapNotices();
-  for (progress(); std::ranges::any_of(peers_, isUntold); progress()) {
-    if (Clock::now() > told_.value_or(Clock::time_point()) + kNoticePatience) return;
+  linger(failedAt_.value_or(Clock::now()) + kNoticePatience, &Messenger::isSending);
+}
+
+void Rail::linger(Clock::time_point deadline, bool (Messenger::*isUnderWay)(int, int)) {
+  const auto isAwaited = [&](const Peer& peer) {
+    return (*messenger_.*isUnderWay)(peer.node, kNoticeLane) &&
+           messenger_->whyLost(peer.node).empty();
+  };
+  for (progress(); std::ranges::any_of(peers_, isAwaited) && Clock::now() < deadline; progress()) {
     awaitReadable(messenger_->arm());
   }
 }

@@ -33,11 +33,13 @@ class Rail {
   void passOnFailure();
 
  private:
-  static constexpr size_t kNoticeBytes = 4096;
+  // A rank's last word to a peer: the text of a failure, or none for a farewell.
+  using Notice = std::array<char, 4096>;
   struct Peer {
     int node;
     int rank;
-    std::array<char, kNoticeBytes> notice;
+    Notice notice{};
+    bool told = false;
   };
 
   std::vector<const Peer*> awaitedOn(int lane);
@@ -45,13 +47,16 @@ class Rail {
                        const std::string& title);
   bool progress();
   void swapNotices();
+  void tell(Peer& peer, Notice& notice);
+  void linger(Clock::time_point deadline, bool (Messenger::*isUnderWay)(int, int));
   void serve();
 
   const Rendezvous& group_;
   Board& board_;
   std::vector<Peer> peers_;
-  std::array<char, kNoticeBytes> ownNotice_{};
-  std::optional<Clock::time_point> told_;
+  Notice failure_{};
+  Notice farewell_{};
+  std::optional<Clock::time_point> failedAt_;
   std::array<Clock::time_point, kLanes> begun_;
   std::optional<Clock::time_point> firstLoss_;
 

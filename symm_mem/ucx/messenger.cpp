@@ -45,7 +45,7 @@ class UcxMessenger : public Messenger {
       for (const Transfer& transfer : peer.receives) {
         if (UCS_PTR_IS_PTR(transfer.request)) ucx_.ucp_request_cancel(worker(), transfer.request);
       }
-      // What we have sent is the kernel's by now, so a peer that still reads it loses nothing.
+      // An orderly close would wait for a peer that may never answer.
       ucp_request_param_t atOnce{};
       atOnce.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
       atOnce.flags = UCP_EP_CLOSE_FLAG_FORCE;
