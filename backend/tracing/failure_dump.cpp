@@ -11,6 +11,7 @@
 
 #include "backend/tracing/dump.hpp"
 #include "backend/tracing/recorder.hpp"
+#include "symm_mem/fork.hpp"
 
 namespace fsdp::tracing {
 namespace {
@@ -24,15 +25,14 @@ struct Shared {
   std::atomic<int> globalRank{0};
   std::mutex mutex;  // for the groups and their flags, and held while one is dumped
   std::vector<FailureDump*> groups;
+  std::once_flag watching;
   std::mutex fileMutex;
   std::mutex stacksMutex;
   bool readsStacks = true;
 };
 
-// Never destroyed, since the watching thread never ends.
 Shared& shared() {
-  static auto* state = new Shared;
-  return *state;
+  return perProcess<Shared>();
 }
 
 bool isAskedFor() {
@@ -98,12 +98,11 @@ void writeWithStacks() {
 FailureDump::FailureDump(uint64_t globalRank, std::function<bool()> hasFailed)
     : hasFailed_(std::move(hasFailed)) {
   static std::once_flag registered;
-  static std::once_flag watching;
   shared().globalRank = static_cast<int>(globalRank);
   std::call_once(registered,
                  [] { c10d::DebugInfoWriter::registerWriter(std::make_unique<Writer>()); });
   if (!isAskedFor()) return;
-  std::call_once(watching, [] { std::thread(watchAll).detach(); });
+  std::call_once(shared().watching, [] { std::thread(watchAll).detach(); });
   const std::lock_guard lock(shared().mutex);
   shared().groups.push_back(this);
 }

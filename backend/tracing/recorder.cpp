@@ -3,10 +3,14 @@
 #include <c10/util/ApproximateClock.h>
 #include <torch/csrc/profiler/combined_traceback.h>
 
+#include "symm_mem/fork.hpp"
+
 namespace fsdp::tracing {
 
 void Record::start() {
-  if (state.load(std::memory_order_acquire) != State::Scheduled) return;
+  // When a GPU starts a call is not known.
+  if (sequence->device != at::kCPU || state.load(std::memory_order_acquire) != State::Scheduled)
+    return;
   startedAt = c10::getTime();
   // Relaxed, here and below: a sequence's counters stand alone.
   sequence->started.store(number, std::memory_order_relaxed);
@@ -29,8 +33,7 @@ Recorder::Recorder()
           c10d::getCvarBool({"TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK"}, false)) {}
 
 Recorder& Recorder::get() {
-  static auto* recorder = new Recorder;
-  return *recorder;
+  return perProcess<Recorder>();
 }
 
 void Recorder::restart() {

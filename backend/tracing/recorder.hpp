@@ -57,7 +57,7 @@ class Recorder {
     std::vector<std::shared_ptr<const Sequence>> sequences;
   };
 
-  // Never destroyed, since a dump may be under way at exit.
+  Recorder();
   static Recorder& get();
 
   bool isOn() const { return capacity_ > 0; }
@@ -69,8 +69,6 @@ class Recorder {
   Contents contents();
 
  private:
-  Recorder();
-
   const int capacity_;
   const bool keepsStacks_;
   const bool keepsNativeStacks_;
