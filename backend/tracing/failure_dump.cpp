@@ -46,7 +46,10 @@ class Writer : public c10d::DebugInfoWriter {
  public:
   Writer() : DebugInfoWriter("", 0) {}
 
-  void write(const std::string& trace) override { store(dump(trace, {})); }
+  void write(const std::string& trace) override {
+    store(trace);  // first as it is, since adding ours may wait for the GIL
+    store(dump(trace, {}));
+  }
 
   std::string getWriterTarget() override {
     const std::string home = c10d::getCvarString({"HOME"}, "/tmp");

@@ -57,4 +57,5 @@ def join_flight_recorder() -> None:
     if hasattr(bindings, "_dump_nccl_trace"):
         _extend("_dump_nccl_trace", "nccl")
     # Later releases would record each call a second time, without its path.
-    getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("fsdp")
+    if hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):
+        c10d._FR_SELF_RECORDING_BACKENDS.add("fsdp")

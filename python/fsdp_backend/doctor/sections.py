@@ -81,7 +81,7 @@ def show_calls(device: str, results: list[Result], facts: list[Result]) -> str:
         ("the fast path's own", verdict),
         ("the calls above", f"{right} of {made} results right"),
     ]
-    tables = {
+    tables: dict[str, Sequence[Sequence[str]]] = {
         "Nodes (ranks that map each other's memory)": nodes,
         "Paths": paths,
         "Self-test": tests,
