@@ -92,8 +92,8 @@ def find_obstacles(facts: list[Result]) -> Iterator[Finding]:
     """What would keep the ranks from making a group."""
     yield from _errors(facts, "Reading the machine")
     for error, ranks in by_value(rank.get("import_error") for rank in facts).items():
-        remedy = "as that says" if "pip install" in error else _REBUILD
-        yield Finding(f"The extension does not load on {name_ranks(ranks)}: {error}", remedy)
+        cause = error.partition(" To mend that")[0]
+        yield Finding(f"The extension does not load on {name_ranks(ranks)}: {cause}", _REBUILD)
     for error, ranks in by_value(rank.get("options_error") for rank in facts).items():
         yield Finding(f"On {name_ranks(ranks)}, {error}", "correct the variable, or unset it")
     for name in dict.fromkeys(name for rank in facts for name in rank.get("options", ())):

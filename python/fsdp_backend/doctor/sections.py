@@ -90,20 +90,12 @@ def show_calls(device: str, results: list[Result], facts: list[Result]) -> str:
 
 
 def show_findings(findings: Sequence[Finding]) -> str:
-    def paragraph(label: str, text: str) -> str:
-        return textwrap.fill(
-            text,
-            _WIDTH,
-            initial_indent=label.ljust(9),
-            subsequent_indent=" " * 9,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-
+    wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
+    wrapper.subsequent_indent = " " * 9
     lines = []
     for finding in findings:
-        lines.append(paragraph("PROBLEM" if finding.remedy else "Note", finding.text))
+        lines.append(wrapper.fill(f"{'PROBLEM' if finding.remedy else 'Note':9}{finding.text}"))
         if finding.remedy:
-            lines.append(paragraph("  mend:", finding.remedy))
+            lines.append(f"  mend:  {finding.remedy}")  # on one line, as it may hold a command
     problems = sum(finding.remedy is not None for finding in findings)
     return "\n".join([*lines, f"{problems or 'No'} problem{'s' * (problems != 1)} found."])
