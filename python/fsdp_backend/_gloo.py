@@ -32,7 +32,7 @@ def create_gloo(
         if interface
     ] or [gloo_class.create_default_device(lazy_init=lazy)]
     options._threads = 2 * len(devices)
-    gloo: dist.ProcessGroupGloo = gloo_class(store, rank, size, options)
+    gloo = gloo_class(store, rank, size, options)
     _meet(store, rank, size, timeout)
     # A barrier joins the ranks that are a power of two apart. Calls take the devices in turn.
     for _ in devices:
