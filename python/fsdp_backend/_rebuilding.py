@@ -45,6 +45,6 @@ def _command(source: list[str]) -> str:
         flags = "--reinstall --no-cache --no-build-isolation"
         return f"{install} scikit-build-core cmake ninja && {install} {flags} {shlex.join(source)}"
     flags = "--force-reinstall --no-cache-dir"
-    if importlib.util.find_spec("scikit_build_core") is not None:
+    if all(map(importlib.util.find_spec, ("scikit_build_core", "cmake", "ninja"))):
         flags += " --no-build-isolation"  # which needs no network
     return f"{shlex.quote(sys.executable)} -m pip install {flags} {shlex.join(source)}"

@@ -43,7 +43,9 @@ def torches(request, tools, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def new_environment(request, tools, tmp_path_factory):
-    variables = os.environ | {"PATH": f"{tools / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    # A user has the system's CMake, if any, and not that of our venv.
+    path = [folder for folder in os.get_exec_path() if Path(folder) != Path(sys.executable).parent]
+    variables = os.environ | {"PATH": os.pathsep.join([str(tools / "bin"), *path])}
     variables.pop("PYTHONPATH", None)
     if launcher := request.config.getoption("--launcher"):
         fixed = request.config.getoption("--fixed-path").resolve()

@@ -62,7 +62,7 @@ def test_the_library_names_no_folder_and_needs_only_torch_and_the_system(wheel, 
 def test_the_metadata_describes_the_package_and_requires_nothing(wheel):
     [metadata] = (name for name in wheel.namelist() if name.endswith("/METADATA"))
     fields = email.message_from_string(wheel.read(metadata).decode())
-    assert fields["Requires-Dist"] is None
+    assert [each for each in fields.get_all("Requires-Dist", []) if "extra ==" not in each] == []
     assert fields["Requires-Python"] == ">=3.10"
     assert "Typing :: Typed" in fields.get_all("Classifier")
     assert fields.get_payload().strip() == (CHECKOUT / "README.md").read_text().strip()

@@ -1,5 +1,6 @@
 """A build that cannot work stops before it compiles anything, and names the cause and the cure."""
 
+import os
 import shutil
 
 import pytest
@@ -48,6 +49,7 @@ def unwrapped(output):
 
 
 def configure(user, *defines, fails):
+    user.variables["PATH"] = os.environ["PATH"]  # with our CMake
     python = f"-DPython_EXECUTABLE={user.prefix / 'bin/python'}"
     return unwrapped(
         user.run("cmake -B build -G Ninja -S", CHECKOUT, python, *defines, fails=fails)
