@@ -59,6 +59,12 @@ std::optional<std::string> CudaEngine::whyNotThis(const Request& request) {
   return "across nodes, only sums and averages of floats are ours on CUDA";
 }
 
+std::string CudaEngine::whyCutOff() {
+  const std::lock_guard lock(railMutex_);
+  if (!rail_ || !rail_->hasFailed()) return {};
+  return concat("the NCCL of rank ", group_.rank, " has lost the other nodes");
+}
+
 void CudaEngine::abortRail() {
   const std::lock_guard lock(railMutex_);
   if (rail_) rail_->abort();

@@ -84,6 +84,7 @@ std::shared_ptr<Channel> CudaEngine::openChannel(Rendezvous& node,
   });
   DeviceSettings deviceSettings{settings};
   deviceSettings.smLimit = group_.settings.smLimit;
+  deviceSettings.whyCutOff = [this] { return whyCutOff(); };
   deviceSettings.onFailure = [this](const std::string& message) { onFailure(message); };
   auto opened = DeviceChannel::open(node, poolOn(device_), memfdProvider(),
                                     gpuAt(device_.index()).device, deviceSettings);

@@ -44,7 +44,8 @@ class CudaEngine final : public Engine {
   void checkSplits(const Splits& splits) override;
   void runSplitCheck(const Splits& splits);
   void onFailure(const std::string& message);
-  // From any thread. It does not wait.
+  // These two from any thread. The second does not wait.
+  std::string whyCutOff();
   void abortRail();
 
   std::mutex mutex_;

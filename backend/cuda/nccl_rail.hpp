@@ -1,5 +1,5 @@
 // The rail of a group's CUDA calls across nodes: a stock NCCL backend of its own, and a stream.
-// The engine owns it. Any thread may call abort().
+// The engine owns it. Any thread may call hasFailed() and abort().
 #pragma once
 
 #include <future>
@@ -30,8 +30,8 @@ class NcclRail final : public DeviceRail {
   void reduceScatter(const Leg& leg, std::byte* slot) override;
   void allGather(const Leg& leg, std::byte* slot) override;
   void allReduce(uint64_t* word) override;
-  bool hasFailed() override { return nccl_->getError() != c10d::ErrorType::SUCCESS; }
 
+  bool hasFailed() { return nccl_->getError() != c10d::ErrorType::SUCCESS; }
   // Makes NCCL's kernels end. It returns at once, since NCCL waits for streams that we may hold.
   void abort();
 

@@ -52,7 +52,10 @@ void DeviceChannel::acquireDeviceResources() {
   copyEngines_ = std::make_unique<CopyEngines>(device_);
   graphs_ = std::make_unique<Graphs>(device_, homeStream_.get());
   Watchdog::Hooks hooks;
-  hooks.whyStuck = [this](const auto&... what) { return whyStuck(what...); };
+  hooks.whyStuck = [this](const auto&... what) {
+    const std::string cutOff = settings_.whyCutOff();
+    return cutOff.empty() ? whyStuck(what...) : cutOff;
+  };
   hooks.numberOf = [this](int rank) { return rendezvous_.numberOf(rank); };
   hooks.failed = settings_.onFailure;
   hooks.openGates = [this](uint32_t call, uint64_t fingerprint) {

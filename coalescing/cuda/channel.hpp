@@ -13,6 +13,9 @@ struct DeviceSettings : ChannelSettings {
   int smLimit = 16;
   // The host takes about 5 us to enqueue a copy, a quarter of what this much takes on NVLink.
   size_t copyEngineBytes = size_t{8} << 20;
+  // Why the other nodes are out of reach, if they are. The watchdog asks while a call is
+  // unfinished.
+  std::function<std::string()> whyCutOff = [] { return std::string(); };
   // See Watchdog::Hooks::failed.
   std::function<void(const std::string&)> onFailure = [](const std::string&) {};
 };
@@ -31,7 +34,7 @@ class DeviceChannel : public Channel {
   // with nothing enqueued, if this rank's buffers break the route policy.
   // In a graph capture the caller orders that capture's calls, and `finished` runs only once.
   void enqueue(const Call& call, StreamHandle stream, Finished finished);
-  // The same for a call that `addParts` puts together, from the three below and from work of its
+  // The same for a call that `addParts` puts together, from the four below and from work of its
   // own that `stream` waits for. They follow `announcement`, and are watched with it as one call.
   // If either function throws Unavailable, the group fails. Not in a graph capture.
   void enqueueInParts(const Call& announcement, StreamHandle stream, std::function<void()> finished,
@@ -40,8 +43,10 @@ class DeviceChannel : public Channel {
   void addPart(const Call& call, StreamHandle stream);
   // A call as a group of one rank would run it: a cast, with any arithmetic.
   void addOwnPart(const Call& call, StreamHandle stream);
-  // Unless `*word` is `value`, holds any stream until the group has failed.
-  void addCheck(const uint64_t* word, uint64_t value, StreamHandle stream);
+  // These two may be on any stream. The first writes `value`, or zero once the group has failed.
+  // The second holds the stream until then, unless it finds `value`.
+  void addVote(uint64_t* ballot, uint64_t value, StreamHandle stream);
+  void addCheck(uint64_t* ballot, uint64_t value, StreamHandle stream);
 
   // See PeerPools::pair.
   size_t pair(const std::vector<PeerPools::Buffer>& buffers);
@@ -72,7 +77,7 @@ class DeviceChannel : public Channel {
   void capture(const Launch& launch, StreamHandle stream, uint64_t capture, Graphs::Report report);
   void failToEnqueue(const Plan& plan, const std::exception& error);
   KernelArguments groupArguments(bool replayed) const;
-  KernelArguments ownArguments() const;
+  KernelArguments ballotArguments(uint64_t* ballot, uint64_t value) const;
   static void describeBatch(const Launch& launch, const Batch& batch, KernelArguments& arguments);
   void enqueueOnCopyEngines(const Launch& launch, const Batch& batch, KernelArguments& arguments,
                             StreamHandle stream);

@@ -61,9 +61,11 @@ struct KernelArguments {
   // stream, unless the ranks' balances cancel.
   uint32_t* unbalancedWord;
   uint64_t balance;
-  // If set, the kernel holds the stream unless this word in device memory is `awaited`.
-  const uint64_t* awaitedWord;
-  uint64_t awaited;
+  // If set, the kernel only does one of two things with this word in device memory. It votes, and
+  // writes `ballotValue` or after an abort zero. Or it holds the stream unless that value is there.
+  uint64_t* ballot;
+  uint64_t ballotValue;
+  bool votes;
   // Set in a graph, where the kernel finds `call` and `launch` on the device. While it runs, this
   // word in host memory holds `replayName` above the call's number.
   uint64_t* replayWord;

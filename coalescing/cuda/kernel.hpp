@@ -61,7 +61,7 @@ class Kernel {
 
   // False if the host has aborted, as for all the waits below.
   FSDP_HOST_DEVICE bool runBatch() {
-    if (arguments_.awaitedWord != nullptr && !awaitWord()) return false;
+    if (arguments_.ballot != nullptr) return useBallot();
     if (arguments_.wholeBatch) {
       if (block_.index() == 0) greet();
       if (!awaitGreetings()) return false;
@@ -154,10 +154,17 @@ class Kernel {
     });
   }
 
-  FSDP_HOST_DEVICE bool awaitWord() const {
-    // A plain load, as the stream's earlier work has written the word for good.
-    const bool right = *arguments_.awaitedWord == arguments_.awaited;
-    return block_.all([&](int thread) { return thread != 0 || poll([&] { return right; }); });
+  // Plain accesses, as only the stream's other work touches the word.
+  FSDP_HOST_DEVICE bool useBallot() const {
+    return block_.all([&](int thread) {
+      if (thread != 0) return true;
+      if (arguments_.votes) {
+        *arguments_.ballot = block_.acquire(arguments_.abortWord) == 0 ? arguments_.ballotValue : 0;
+        return true;
+      }
+      const bool carried = *arguments_.ballot == arguments_.ballotValue;
+      return poll([&] { return carried; });
+    });
   }
 
   FSDP_HOST_DEVICE void readGreetings() const {

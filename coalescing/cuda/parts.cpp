@@ -32,7 +32,9 @@ void DeviceChannel::addPart(const Call& call, StreamHandle stream) {
 void DeviceChannel::addOwnPart(const Call& call, StreamHandle stream) {
   const auto plan = ownPlans_.planFor(call.shape);
   const Launch launch{call, plan, Offer(*plan, call, pools_, RoutePolicy::Staged), {}};
-  KernelArguments arguments = ownArguments();
+  KernelArguments arguments{};
+  arguments.size = 1;
+  arguments.controls[0] = reinterpret_cast<DeviceControl*>(window_.of(topology_.rank));
   for (const Batch& batch : plan->batches) {
     const std::vector<Step>& steps = batch.on(Route::Staged).steps;
     if (steps.empty()) continue;
@@ -42,19 +44,22 @@ void DeviceChannel::addOwnPart(const Call& call, StreamHandle stream) {
   }
 }
 
-// A kernel and not a stream's wait, since an abort releases that even on one hardware queue.
-void DeviceChannel::addCheck(const uint64_t* word, uint64_t value, StreamHandle stream) {
-  KernelArguments arguments = ownArguments();
-  arguments.awaitedWord = word;
-  arguments.awaited = value;
-  boundWaits(arguments);
+void DeviceChannel::addVote(uint64_t* ballot, uint64_t value, StreamHandle stream) {
+  KernelArguments arguments = ballotArguments(ballot, value);
+  arguments.votes = true;
   device_.launch(arguments, 1, stream);
 }
 
-KernelArguments DeviceChannel::ownArguments() const {
+// A kernel and not a stream's wait, since an abort releases that even on one hardware queue.
+void DeviceChannel::addCheck(uint64_t* ballot, uint64_t value, StreamHandle stream) {
+  device_.launch(ballotArguments(ballot, value), 1, stream);
+}
+
+KernelArguments DeviceChannel::ballotArguments(uint64_t* ballot, uint64_t value) const {
   KernelArguments arguments{};
-  arguments.size = 1;
-  arguments.controls[0] = reinterpret_cast<DeviceControl*>(window_.of(topology_.rank));
+  arguments.ballot = ballot;
+  arguments.ballotValue = value;
+  boundWaits(arguments);
   return arguments;
 }
 

@@ -34,7 +34,7 @@ DeviceNetwork::~DeviceNetwork() {
 // NCCL connects each of its algorithms when a size first calls for it.
 void DeviceNetwork::connect() {
   try {
-    rail_.allReduce(word());
+    rail_.allReduce(ballot());
     for (uint64_t count = slotBytes_ / layout_.nodes() / sizeof(float); count > 0; count /= 4) {
       const Leg leg{{0, 0, 1, 0, count, 0, Scalar::F32}};
       rail_.reduceScatter(leg, slot(0));
@@ -55,44 +55,56 @@ void DeviceNetwork::enqueue(const Call& call, StreamHandle stream,
   for (size_t index = 0; index < legs.size(); ++index) {
     for (const Tile& tile : legs[index]) bytes += tile.blockBytes() * (nodes - 1);
   }
-  auto report = [&rail = rail_, bytes, finished = std::move(finished)] {
-    if (rail.hasFailed()) throw Unavailable("NCCL gave up on the other nodes");
+  auto report = [bytes, finished = std::move(finished)] {
     finished({Route::Staged, bytes, {}, /*acrossNodes=*/true});
   };
 
   Call announcement;
   announcement.shape.name = call.shape.name;
   announcement.shape.announced = describeAcrossNodes(call);
+  const uint64_t hash = std::hash<std::string>{}(announcement.shape.announced);
   channel_.enqueueInParts(announcement, stream, std::move(report), [&] {
-    requireAgreement(announcement.shape.announced, stream);
-    enqueueLegs(call, legs, stream);
+    // A rank votes only when its whole node has announced the same call, and its rail has a rank
+    // of every node. So no data leaves a node unless all ranks agree.
+    meet(stream);
+    requireUnanimity(hash);
+    enqueueLegs(call, legs, hash, stream);
+    meet(stream);
+    // Whatever holds one rail holds the node, with which that rail may have shared garbage.
+    if (legs.size() > 0) channel_.addPart(announcement, stream);
   });
 }
 
-// A rank gets here only if its whole node has announced the same call, and its rail has a rank of
-// every node. So no rank's rail moves on unless all ranks agree.
-void DeviceNetwork::requireAgreement(const std::string& description, StreamHandle stream) {
-  const uint64_t hash = std::hash<std::string>{}(description);
-  meet(stream);
-  device_.upload(reinterpret_cast<std::byte*>(word()), &hash, sizeof hash, rail_.stream());
-  rail_.allReduce(word());
-  channel_.addCheck(word(), hash * layout_.nodes(), rail_.stream());
+// Holds the rail's stream unless all its ranks have the same hash, and none has been aborted.
+void DeviceNetwork::requireUnanimity(uint64_t hash) {
+  // Always new, since an aborted kernel of NCCL's may add what an earlier one has left behind.
+  const uint64_t value = hash + ++ballots_;
+  channel_.addVote(ballot(), value, rail_.stream());
+  rail_.allReduce(ballot());
+  channel_.addCheck(ballot(), value * layout_.nodes(), rail_.stream());
 }
 
 // While the rail has one slot, `stream` empties the other and fills it again. All ranks enqueue in
 // this order, which is also valid in sequence, so kernels that cannot run side by side still end.
-void DeviceNetwork::enqueueLegs(const Call& call, const Legs& legs, StreamHandle stream) {
+void DeviceNetwork::enqueueLegs(const Call& call, const Legs& legs, uint64_t hash,
+                                StreamHandle stream) {
+  if (legs.size() == 0) return;
   const bool gathers = call.shape.collective == Collective::AllGather;
   const auto addLeg = [&](size_t index, bool ofNode) {
     if (ofNode) return channel_.addPart(legs.withinNode(legs[index], slot(index)), stream);
     channel_.addOwnPart(ownPart(call, legs, index), stream);
   };
   for (size_t index = 0; index <= legs.size(); ++index) {
-    const bool more = index < legs.size();
-    if (more) addLeg(index, /*ofNode=*/!gathers);
+    if (index < legs.size()) addLeg(index, /*ofNode=*/!gathers);
     meet(stream);
-    if (more && gathers) rail_.allGather(legs[index], slot(index));
-    if (more && !gathers) rail_.reduceScatter(legs[index], slot(index));
+    if (index == legs.size()) {
+      // An aborted collective ends like any other, and the stream must not go on with its result.
+      requireUnanimity(hash);
+    } else if (gathers) {
+      rail_.allGather(legs[index], slot(index));
+    } else {
+      rail_.reduceScatter(legs[index], slot(index));
+    }
     if (index > 0) addLeg(index - 1, /*ofNode=*/gathers);
   }
 }

@@ -28,13 +28,13 @@ class DeviceNetwork {
   void setShortestLegs(bool shortest) { shortestLegs_ = shortest; }
 
  private:
-  void enqueueLegs(const Call& call, const Legs& legs, StreamHandle stream);
-  void requireAgreement(const std::string& description, StreamHandle stream);
+  void enqueueLegs(const Call& call, const Legs& legs, uint64_t hash, StreamHandle stream);
+  void requireUnanimity(uint64_t hash);
   Call ownPart(const Call& call, const Legs& legs, size_t index);
   void meet(StreamHandle stream);
 
   std::byte* slot(size_t leg) { return memory_ + leg % kStagingSlots * slotBytes_; }
-  uint64_t* word() { return reinterpret_cast<uint64_t*>(memory_ + stagingBytes()); }
+  uint64_t* ballot() { return reinterpret_cast<uint64_t*>(memory_ + stagingBytes()); }
 
   Device& device_;
   DeviceChannel& channel_;
@@ -42,6 +42,7 @@ class DeviceNetwork {
   const Layout layout_;
   const size_t slotBytes_;
   bool shortestLegs_ = false;
+  uint64_t ballots_ = 0;
   std::unique_ptr<Event> junction_;
   // The rail touches only this, so what it does after a failure cannot reach the user's tensors.
   std::byte* memory_;

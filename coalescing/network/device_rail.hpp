@@ -1,6 +1,7 @@
 // All that the CUDA executor asks of NCCL, as an interface that a simulation can take over:
 // collectives among the ranks of one rail, numbered by node, in place and in device memory.
 // One thread at a time enqueues them, in the same order on every node. Failures throw Unavailable.
+// Once NCCL is aborted, which it may do by itself, they end at once and with no result.
 #pragma once
 
 #include "coalescing/cuda/device.hpp"
@@ -20,9 +21,6 @@ class DeviceRail {
   virtual void allGather(const Leg& leg, std::byte* slot) = 0;
   // A sum that wraps.
   virtual void allReduce(uint64_t* word) = 0;
-
-  // Then collectives may have ended with no result. Any thread may ask.
-  virtual bool hasFailed() = 0;
 };
 
 }  // namespace fsdp

@@ -36,7 +36,7 @@ _REMEDIES: list[tuple[str, str | None]] = [
     ("option path", "unset FSDP_BACKEND_PATH"),
     ("unequal sizes", f"start the same number of ranks on each machine, and {_SHARING}"),
     ("option strict", "unset FSDP_BACKEND_STRICT"),
-    ("one rank each|more than \\d+ (ranks|nodes)", None),
+    ("one rank each|more than \\d+ (ranks|nodes)|NVLink may join", None),
     ("CUDA driver", "install a newer NVIDIA driver"),
     ("pool_limit", "raise FSDP_BACKEND_POOL_LIMIT"),
     ("cannot be mapped|cannot map", _SHARING),

@@ -47,8 +47,7 @@ DeviceRank::~DeviceRank() {
   }
 }
 
-void DeviceRank::open(Rendezvous& node) {
-  DeviceSettings settings = group.settings;
+void DeviceRank::open(Rendezvous& node, DeviceSettings settings) {
   settings.onFailure = [this](const std::string& message) {
     EXPECT_TRUE(group.fails) << message;
     EXPECT_FALSE(failed.passed()) << "a second failure: " << message;

@@ -51,8 +51,8 @@ class DeviceRank : public Rank {
   DeviceRank(const Rank& thread, const Group& group, AddressSpace& space, std::mutex& baton);
   ~DeviceRank();
 
-  void open() { open(rendezvous); }
-  void open(Rendezvous& node);
+  void open() { open(rendezvous, group.settings); }
+  void open(Rendezvous& node, DeviceSettings settings);
   // Its buffers hold garbage until the stream fills them.
   Job& prepare(const Scenario& scenario);
   // Both are collective, and let peers map new pool memory.

@@ -37,12 +37,14 @@ class NodeMember {
         layout(layoutOf(hosts, rank.rank)),
         rail(rank.device, wires, layout),
         withinNode_(rank.rendezvous.among(nodeOf(layout))) {
-    rank.open(withinNode_);
+    DeviceSettings settings = rank.group.settings;
+    settings.whyCutOff = [this] { return rail.isAborted() ? "NCCL gave up" : ""; };
+    rank.open(withinNode_, settings);
     network = std::make_unique<DeviceNetwork>(rank.device, *rank.channel, rail, layout);
     network->connect();
     rank.enqueue = std::bind_front(&DeviceNetwork::enqueue, network.get());
     rank.finish();
-    rail.legs = rail.begun = 0;
+    rail.legs = rail.begun = rail.ended = 0;
   }
   NodeMember(const NodeMember&) = delete;
   NodeMember& operator=(const NodeMember&) = delete;
@@ -252,22 +254,40 @@ TEST(DeviceNetwork, AMismatchWithinANodeIsNamedByTheRanksOfTheGroupAndHoldsEvery
   runOnNodes({0, 1, 0, 1}, body, /*fails=*/true);
 }
 
-TEST(DeviceNetwork, ACallThatNcclGaveUpIsNoSuccess) {
+// As its own watchdog does at an error, before it ends the process.
+TEST(DeviceNetwork, NcclGivesUpOneRailHalfway) {
   const auto body = [](NodeMember& member) {
     member.rail.gate = std::make_shared<Marker>();
-    const Job& job = member.submit(plainCall(Collective::ReduceScatter, 4, 1));
-    // Its second sum follows the check that the nodes agree.
-    EXPECT_TRUE(eventually([&] { return member.self.device.wholeKernelsEnded() == 3; }));
+    Job& job = member.submit(plainCall(Collective::AllGather, 4, 1));
+    EXPECT_TRUE(eventually([&] { return member.rail.ended > 0; }));
     member.self.barrier();
-    member.rail.abort();
+    if (member.layout.place() == 1) member.rail.abort();
     member.rail.gate->pass();
-    EXPECT_TRUE(eventually([&] { return member.self.channel->board().failed(); }));
-    EXPECT_THAT(messageOf<GroupFailure>([&] { member.submit(job.scenario); }),
-                testing::HasSubstr("NCCL gave up"));
-    member.release();
-    EXPECT_FALSE(job.outcome.has_value());
+    member.expectHeldUntilFailure({&job}, "NCCL gave up");
   };
-  runOnNodes({0, 0, 1, 1}, body, /*fails=*/true, {Queues::PerStream});
+  runOnNodes({0, 0, 1, 1}, body, /*fails=*/true);
+}
+
+// NCCL's abort takes a moment, in which a rank whose streams have been released goes on sending.
+TEST(DeviceNetwork, ANodeThatHasGivenUpLetsNoOtherFinish) {
+  const auto body = [](NodeMember& member) {
+    DeviceRank& self = member.self;
+    std::vector<Job*> jobs;
+    if (self.rank != 1) jobs.push_back(&member.submit(plainCall(Collective::ReduceScatter, 4, 1)));
+    self.barrier();
+    if (self.rank == 0) {
+      self.channel->board().fail("rank 0 aborted the group");
+      self.failureHandled.pass();
+      // Its vote, and then a leg of garbage.
+      EXPECT_TRUE(eventually([&] { return member.rail.begun >= 2; }));
+      jobs.clear();
+    }
+    self.barrier();
+    self.patience.timeout = std::chrono::milliseconds(300);
+    member.expectHeldUntilFailure(jobs, "timed out");
+    EXPECT_TRUE(self.rank != 2 || member.rail.begun == 1) << "it took that leg";
+  };
+  runOnNodes({0, 0, 1, 1}, body, /*fails=*/true);
 }
 
 TEST(DeviceNetwork, ACallThatNcclRefusesFailsTheGroup) {

@@ -30,7 +30,7 @@ class SimulatedRail : public DeviceRail {
       : device_(device), wires_(wires), layout_(layout), stream_(device.makeStream()) {}
 
   StreamHandle stream() override { return stream_.get(); }
-  bool hasFailed() override { return aborted_; }
+  bool isAborted() const { return aborted_; }
 
   void reduceScatter(const Leg& leg, std::byte* slot) override {
     awaitGate();
@@ -74,7 +74,8 @@ class SimulatedRail : public DeviceRail {
   }
 
   std::atomic<int> begun{0};  // collectives that the stream has reached before any abort
-  int legs = 0;               // enqueued
+  std::atomic<int> ended{0};
+  int legs = 0;  // enqueued
   bool refuses = false;
   std::shared_ptr<Marker> gate;  // if set, legs wait for it
 
@@ -116,6 +117,7 @@ class SimulatedRail : public DeviceRail {
     device_.run(stream(), [this, &meeting, take = std::move(take)] {
       if (aborted_) return;
       for (const auto& [node, theirs] : meeting.given) take(node, theirs);
+      ++ended;
     });
   }
 
