@@ -12,14 +12,14 @@ constexpr int64_t kSelfTestElements = 101;
 
 }  // namespace
 
-size_t CudaEngine::openNetwork() {
-  // One ring over NVLink beats two levels. The sign errs towards NCCL, so an option overrules it.
-  rendezvous_.decide([&] {
-    if (group_.settings.path == PathChoice::Network || !hasFabric(device_.index())) {
-      return std::string();
-    }
+// One ring over NVLink beats two levels. The sign errs towards NCCL, so an option overrules it.
+void CudaEngine::requireNoFabric() const {
+  if (spansNodes() && group_.settings.path != PathChoice::Network && hasFabric(device_.index())) {
     throw Unavailable("NVLink may join the nodes, as the GPU can share memory over a fabric");
-  });
+  }
+}
+
+size_t CudaEngine::openNetwork() {
   Device& device = gpuAt(device_.index()).device;
   // NCCL's kernels wait for peers beside ours, so both must fit at once.
   channel().setSmLimit(std::min(group_.settings.smLimit, device.smCount() / 2));
@@ -36,7 +36,8 @@ size_t CudaEngine::openNetwork() {
   });
   network_->connect();
   // Rails differ in how long they take to connect, which the self-test's timeout must not count.
-  rendezvous_.decide([] { return std::string(); });
+  meetInNccl();
+  queue_.currentStream().synchronize();
   return network_->stagingBytes();
 }
 

@@ -75,11 +75,11 @@ std::shared_ptr<Channel> CudaEngine::openChannel(Rendezvous& node,
                                                  const ChannelSettings& settings) {
   // A first collective starts NCCL's communicator, and later point-to-point calls among some of the
   // ranks rely on that. It also puts us behind any delegated calls so far.
-  Tensors token{at::zeros({1}, at::TensorOptions(device_).dtype(at::kFloat))};
-  await(stock_->allreduce(token, blocking<c10d::AllreduceOptions>()));
+  meetInNccl();
 
   node.allSucceed([&] {
     gpuAt(device_.index());
+    requireNoFabric();
     return std::string();
   });
   DeviceSettings deviceSettings{settings};
@@ -91,6 +91,11 @@ std::shared_ptr<Channel> CudaEngine::openChannel(Rendezvous& node,
   // The self-test's short timeout must not count the work that was queued before it.
   queue_.currentStream().synchronize();
   return opened;
+}
+
+void CudaEngine::meetInNccl() {
+  Tensors token{at::zeros({1}, at::TensorOptions(device_).dtype(at::kFloat))};
+  await(stock_->allreduce(token, blocking<c10d::AllreduceOptions>()));
 }
 
 std::string CudaEngine::testChannel() {

@@ -31,6 +31,8 @@ class CudaEngine final : public Engine {
   DeviceChannel& channel();
   WorkPtr submit(Job job) override;
   std::shared_ptr<Channel> openChannel(Rendezvous& node, const ChannelSettings& settings) override;
+  void meetInNccl();
+  void requireNoFabric() const;
   size_t openNetwork() override;
   void closeNetwork() override;
   std::string testChannel() override;
