@@ -4,6 +4,7 @@ add_library(fsdp_c10d STATIC
   self_test.cpp stock_path.cpp stock_sizes.cpp verification.cpp cuda/engine.cpp cuda/stream_queue.cpp)
 target_sources(fsdp_c10d PRIVATE all_to_all.cpp exchange.cpp opening.cpp split_check.cpp)
 target_sources(fsdp_c10d PRIVATE cuda/across_nodes.cpp cuda/nccl_rail.cpp)
+target_sources(fsdp_c10d PRIVATE attending.cpp gloo_guard.cpp gloo_tree.cpp interrupts.cpp turn.cpp)
 target_link_libraries(fsdp_c10d PUBLIC fsdp_coalescing fsdp::torch)
 target_compile_options(fsdp_c10d PUBLIC -Wno-missing-field-initializers)
 # Parsing PyTorch's headers takes far longer than compiling any of these files.

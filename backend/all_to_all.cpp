@@ -9,7 +9,10 @@ WorkPtr Engine::run(Exchange exchange, Timing timing) {
   const auto type = exchange.listed ? c10d::OpType::ALLTOALL : c10d::OpType::ALLTOALL_BASE;
   Job job{type, timing.async, exchange.outputs.tensors, {}};
   job.timeout = timing.timeout;
-  job.body = [this, timing, exchange = std::move(exchange)] { execute(exchange, timing.timeout); };
+  job.body = [this, timing, exchange = std::move(exchange)] {
+    attend({Turn::Kind::AllToAll, kAllToAllName, timing.timeout},
+           [&] { execute(exchange, timing.timeout); });
+  };
   return submit(std::move(job));
 }
 
@@ -60,7 +63,7 @@ void Engine::exchangeOnStock(const LoweredExchange& lowered, bool hasChannel,
   } else {
     checkSplits(splits);
   }
-  lowered.runOnStock(*stock_, timeout);
+  failIfHalfway([&] { lowered.runOnStock(*stock_, timeout); });
   if (!hasChannel) count({});
 }
 

@@ -4,6 +4,7 @@
 
 #include "backend/process_group.hpp"
 #include "backend/stock_path.hpp"
+#include "symm_mem/error.hpp"
 
 namespace fsdp {
 namespace {
@@ -113,8 +114,16 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
       event->block(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(cuda->device()));
     }
     group_.report.countCall("barrier", Report::kStock, 0);
-    return block_.track(tracer_.trace("barrier", {}, {}, at::kCUDA, options.asyncOp,
-                                      [&] { return nccl_->barrier(options); }));
+    if (cuda == nullptr) {
+      const auto bound = boundGpu();
+      const auto index =
+          bound ? bound->index() : static_cast<c10::DeviceIndex>(options.device_ids[0]);
+      cuda = static_cast<CudaEngine*>(&engineFor({at::kCUDA, index}));
+    }
+    return block_.track(tracer_.trace("barrier", {}, {}, at::kCUDA, options.asyncOp, [&] {
+      return cuda->callNccl({Turn::Kind::Delegated, "barrier"}, options.asyncOp,
+                            [&] { return nccl_->barrier(options); });
+    }));
   }
 
   // c10d sends a CPU call when no device is bound, but NCCL's users expect it to wait for the GPU.
@@ -132,15 +141,26 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
 void ProcessGroupFSDP::monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) {
   delegate("monitored_barrier", OpType::BARRIER, {}, {}, blocking(options),
            [waitAllRanks](auto& stock, const auto& chosen) {
-             stock.monitoredBarrier(chosen, waitAllRanks);
+             waitInStock([&stock, chosen, waitAllRanks] {
+               try {
+                 stock.monitoredBarrier(chosen, waitAllRanks);
+               } catch (const c10::Error& error) {
+                 // Gloo has closed its connections. Only rank 0 knows who was missing.
+                 if (stock.getRank() == 0) throw GroupFailure(error.what_without_backtrace());
+                 throw std::runtime_error(error.what_without_backtrace());
+               }
+             });
              return WorkPtr();
            });
 }
 
 // These involve two ranks, so they have no turn among the group's collectives.
 WorkPtr ProcessGroupFSDP::pointToPoint(std::string_view name, const Tensors& tensors,
-                                       std::function<WorkPtr()> call) {
-  WorkPtr work = tensors[0].is_cuda() ? block_.callOrHold(std::move(call)) : block_.track(call());
+                                       std::optional<int> peer, std::function<WorkPtr()> call) {
+  runBody([&] { group_.health->throwIfFailed(); });
+  WorkPtr work = tensors[0].is_cuda()
+                     ? block_.callOrHold(std::move(call))
+                     : block_.track(guardTransfer(call, name, peer, gloo_, group_.health));
   group_.report.countCall(name, Report::kStock, name == "send" ? tensors[0].nbytes() : 0);
   return work;
 }
@@ -148,7 +168,7 @@ WorkPtr ProcessGroupFSDP::pointToPoint(std::string_view name, const Tensors& ten
 WorkPtr ProcessGroupFSDP::send(Tensors& tensors, int destination, int tag) {
   c10d::Backend& stock = stockFor(tensors.at(0).device());
   tracer_.tracePointToPoint(/*sends=*/true, tensors[0], destination);
-  return pointToPoint("send", tensors, [&stock, tensors, destination, tag]() mutable {
+  return pointToPoint("send", tensors, destination, [&stock, tensors, destination, tag]() mutable {
     return stock.send(tensors, destination, tag);
   });
 }
@@ -156,14 +176,14 @@ WorkPtr ProcessGroupFSDP::send(Tensors& tensors, int destination, int tag) {
 WorkPtr ProcessGroupFSDP::recv(Tensors& tensors, int source, int tag) {
   c10d::Backend& stock = stockFor(tensors.at(0).device());
   tracer_.tracePointToPoint(/*sends=*/false, tensors[0], source);
-  return pointToPoint("recv", tensors, [&stock, tensors, source, tag]() mutable {
+  return pointToPoint("recv", tensors, source, [&stock, tensors, source, tag]() mutable {
     return stock.recv(tensors, source, tag);
   });
 }
 
 WorkPtr ProcessGroupFSDP::recvAnysource(Tensors& tensors, int tag) {
   c10d::Backend& stock = stockFor(tensors.at(0).device());
-  return pointToPoint("recv", tensors, [&stock, tensors, tag]() mutable {
+  return pointToPoint("recv", tensors, std::nullopt, [&stock, tensors, tag]() mutable {
     return stock.recvAnysource(tensors, tag);
   });
 }

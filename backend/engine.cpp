@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "backend/interrupts.hpp"
 #include "backend/lowering.hpp"
 #include "backend/stock_path.hpp"
 #include "backend/stock_sizes.hpp"
@@ -33,16 +34,25 @@ Engine::Engine(Group& group, BackendPtr stock, BackendPtr gloo, at::Device devic
     : group_(group),
       stock_(std::move(stock)),
       device_(device),
-      splitCheck_(std::move(gloo), device.type()),
+      splitCheck_(gloo, device.type()),
       limits_(limits),
       timeout_(std::chrono::milliseconds::max()),
+      guard_(std::move(gloo), group.health,
+             [this] { return patience_->whyStop(concat("rank ", group_.rank)); }),
       rendezvous_(group.keysFor(c10::DeviceTypeName(device.type())), group.rank, group.size,
-                  patience_) {}
+                  patience_) {
+  patience_->whyGroupStops = [this](const std::string& awaited) {
+    return whyStop(*group_.health, series(), awaited);
+  };
+}
 
 WorkPtr Engine::run(Request request, Timing timing) {
   Job job{request.opType(), timing.async, request.outputs(), {}};
   job.timeout = timing.timeout;
-  job.body = [this, request = std::move(request)] { execute(request); };
+  job.body = [this, timing, request = std::move(request)] {
+    attend(turnOf(request, group_.size, hasStockSize(request, group_.settings), timing.timeout),
+           [&] { execute(request); });
+  };
   return submit(std::move(job));
 }
 
@@ -73,7 +83,8 @@ void Engine::execute(const Request& request) {
     runOnChannel(call, counterFor(name));
   } else {
     if (!stockReason) runOnChannel(announcementOf(request, call.shape), [](const Outcome&) {});
-    report.countCall(name, Report::kStock, runOnStock(lowering->request(), *stock_));
+    failIfHalfway(
+        [&] { report.countCall(name, Report::kStock, runOnStock(lowering->request(), *stock_)); });
   }
   lowering->finish();
   if (lowering->copiedBytes() > 0) report.copiedBytes += lowering->copiedBytes();
@@ -81,15 +92,29 @@ void Engine::execute(const Request& request) {
 }
 
 void Engine::prepareOrRefuse(bool onChannel, c10::function_ref<void()> prepare) {
+  if (!onChannel) return failIfHalfway(prepare);
   try {
     prepare();
   } catch (const std::exception&) {
     // Out of memory for a copy. The peers' mismatch is theirs to report; ours is this error.
     try {
-      if (onChannel) announce(kRefused);
+      announce(kRefused);
     } catch (const CallRejected&) {  // NOLINT(bugprone-empty-catch)
     }
     throw;
+  }
+}
+
+void Engine::failIfHalfway(c10::function_ref<void()> step) const {
+  try {
+    step();
+  } catch (const c10::Error& error) {
+    // On CUDA the peers' hosts do not wait, and a program may well catch its lack of memory.
+    if (group_.size == 1 || device_.is_cuda()) throw;
+    throw GroupFailure(concat("rank ", group_.rank,
+                              " could not finish a call that its peers have "
+                              "begun: ",
+                              error.what_without_backtrace()));
   }
 }
 
@@ -126,17 +151,18 @@ void Engine::withTimeout(std::chrono::milliseconds timeout, const std::function<
   body();
 }
 
-void Engine::announce(std::string_view name) {
+void Engine::announce(std::string_view name, std::string description) {
   if (openingError_) std::rethrow_exception(openingError_);
   if (!channel_) return;
   Call call;
   call.shape.name = name;
+  call.shape.announced = std::move(description);
   runOnChannel(call, [](const Outcome&) {});
 }
 
 WorkPtr Engine::callStock(const Delegation& delegation, bool async) {
   WorkPtr work = delegation.call(*stock_, async);
-  if (!async) await(work);
+  if (!async) awaitStock(work);
   uint64_t bytes = 0;
   for (const at::Tensor& input : delegation.inputs) {
     bytes += input.is_sparse() ? input._values().nbytes() : input.numel() * input.itemsize();
@@ -147,9 +173,15 @@ WorkPtr Engine::callStock(const Delegation& delegation, bool async) {
 
 void Engine::refuse() {
   const auto keepTurn = [this] {
-    if (!whyStock()) announce(kRefused);
+    attend({Turn::Kind::Ours, kRefused}, [&] {
+      if (!whyStock()) announce(kRefused);
+    });
   };
-  submit({c10d::OpType::UNKNOWN, /*async=*/true, {}, keepTurn, /*placeholder=*/true});
+  try {
+    submit({c10d::OpType::UNKNOWN, /*async=*/true, {}, keepTurn, /*placeholder=*/true});
+  } catch (const c10::DistBackendError&) {  // NOLINT(bugprone-empty-catch)
+    // A first CUDA call meets its mismatch at once. The caller has a better error.
+  }
 }
 
 void Engine::registerTensors(Tensors tensors) {
@@ -163,18 +195,12 @@ void Engine::registerTensors(Tensors tensors) {
     for (const at::Tensor& tensor : tensors) {
       buffers.emplace_back(static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes());
     }
-    size_t unpaired = 0;
-    try {
-      unpaired = pair(buffers);
-    } catch (const GroupFailure& error) {
-      channel_->board().fail(error.what());
-      throw;
-    }
-    for (; unpaired > 0; --unpaired) {
+    for (size_t unpaired = pair(buffers); unpaired > 0; --unpaired) {
       group_.fallBack("register", "a tensor is not symmetric on every rank; use fb.empty");
     }
   };
-  submit({c10d::OpType::UNKNOWN, /*async=*/false, {}, body});
+  const auto attended = [this, body] { attend({Turn::Kind::Ours, "register"}, body); };
+  submit({c10d::OpType::UNKNOWN, /*async=*/false, {}, attended});
 }
 
 std::shared_ptr<Channel> Engine::sharedChannel() {
@@ -192,9 +218,7 @@ void Engine::closeChannel() {
 void Engine::abort() {
   abortWaits();
   splitCheck_.abort();
-  if (const auto channel = sharedChannel()) {
-    channel->board().fail(concat("rank ", group_.rank, " aborted the group"));
-  }
+  failBoard(concat("rank ", group_.rank, " aborted the group"));
 }
 
 void Engine::setTimeout(std::chrono::milliseconds timeout) {
@@ -204,7 +228,7 @@ void Engine::setTimeout(std::chrono::milliseconds timeout) {
 
 bool Engine::hasFailed() {
   const auto channel = sharedChannel();
-  return patience_->aborted || (channel && channel->board().failed());
+  return patience_->aborted || group_.health->failed() || (channel && channel->board().failed());
 }
 
 }  // namespace fsdp

@@ -3,10 +3,12 @@
 #pragma once
 
 #include "backend/exchange.hpp"
+#include "backend/gloo_guard.hpp"
 #include "backend/group.hpp"
 #include "backend/job.hpp"
 #include "backend/request.hpp"
 #include "backend/split_check.hpp"
+#include "backend/turn.hpp"
 #include "coalescing/channel.hpp"
 #include "symm_mem/node.hpp"
 
@@ -21,6 +23,8 @@ struct Delegation {
   Tensors outputs;
   std::function<WorkPtr(c10d::Backend& stock, bool async)> call;
   std::chrono::milliseconds timeout;
+  std::optional<int64_t> root{};
+  std::optional<c10d::ReduceOp> op{};
 };
 
 // The part of any call's options that says how to wait for it.
@@ -84,8 +88,16 @@ class Engine {
   // The same from its arguments, once the channel is open. The ranks still compare their calls.
   virtual std::optional<std::string> whyNotThis(const Request& /*request*/) { return std::nullopt; }
 
-  // Checks that all ranks are at a call of this name, if the channel is open.
-  void announce(std::string_view name);
+  // Tells when a call that is now on the device is over. Nothing if that cannot be told.
+  virtual Attendance::IsOver endOf(const Turn& /*turn*/) { return {}; }
+
+  // Every call's body runs in this. Any GroupFailure in it fails the whole group.
+  void attend(const Turn& turn, c10::function_ref<void()> body);
+  // Whether the host is waiting in the group's first call.
+  bool isOpening() const { return opening_; }
+  void failBoard(const std::string& failure);
+  // Checks that all ranks are at a call of this name and description, if the channel is open.
+  void announce(std::string_view name, std::string description = {});
   // Makes the delegated call, and counts it.
   WorkPtr callStock(const Delegation& delegation, bool async);
   std::shared_ptr<Channel> sharedChannel();
@@ -106,12 +118,21 @@ class Engine {
   bool channelIsUsable();
   void open();
   void requireFitNodes() const;
+  void openTogether(const Turn& turn);
+  void attendOnHost(const Turn& turn, c10::function_ref<void()> body);
+  void attendOnDevice(const Turn& turn, c10::function_ref<void()> body);
+  void beginTurn(const Turn& turn, uint64_t number, std::string description, bool needsEveryone);
+  void compareOverGloo(std::string description);
+  bool boardCoversGroup() const;
+  Series series() const { return device_.is_cpu() ? Series::Host : Series::Device; }
   void execute(const Request& request);
   void execute(const Exchange& exchange, std::chrono::milliseconds timeout);
   void exchangeOnStock(const LoweredExchange& lowered, bool hasChannel,
                        std::chrono::milliseconds timeout);
-  // Runs `prepare`. If that throws, peers that wait on the channel learn of it.
+  // Runs `prepare`. If that throws, the peers learn of it.
   void prepareOrRefuse(bool onChannel, c10::function_ref<void()> prepare);
+  // For a step after which peers wait in the stock backend, where nothing can refuse the call.
+  void failIfHalfway(c10::function_ref<void()> step) const;
   // Counts the call in the report.
   Finished counterFor(std::string_view name);
   void verify(c10::function_ref<void()> check);
@@ -120,6 +141,9 @@ class Engine {
   const Limits limits_;
   std::atomic<std::chrono::milliseconds> timeout_;
   const std::shared_ptr<Patience> patience_ = std::make_shared<Patience>();
+  const GlooGuard guard_;
+  std::atomic<uint64_t> turns_{0};
+  std::atomic<bool> opening_{false};
   // By engine, since ranks may interleave their host and CUDA calls differently.
   int64_t checkedCalls_ = 0;
   bool triedToOpen_ = false;

@@ -1,5 +1,6 @@
 #include "backend/exchange.hpp"
 
+#include "backend/gloo_guard.hpp"
 #include "backend/lowering.hpp"
 
 namespace fsdp {
@@ -103,7 +104,7 @@ void LoweredExchange::runOnStock(c10d::Backend& stock, std::chrono::milliseconds
   Tensors outputs = allAsBytes(outputs_);
   Tensors inputs = allAsBytes(inputs_);
   const bool onCuda = inputs[0].is_cuda();
-  if (original_.listed && onCuda) return await(stock.alltoall(outputs, inputs, options));
+  if (original_.listed && onCuda) return awaitStock(stock.alltoall(outputs, inputs, options));
 
   // NCCL has a faster call for equal shares, which it takes if it is given no counts.
   std::vector<int64_t> received;
@@ -113,14 +114,14 @@ void LoweredExchange::runOnStock(c10d::Backend& stock, std::chrono::milliseconds
     sent = byteCounts(splits_.sends);
   }
   if (!original_.listed) {
-    return await(stock.alltoall_base(outputs[0], inputs[0], received, sent, options));
+    return awaitStock(stock.alltoall_base(outputs[0], inputs[0], received, sent, options));
   }
 
   // Gloo's list form, in releases that have one, wants tensors of one size.
   at::Tensor input = at::cat(inputs);
   at::Tensor output = at::empty({c10::sum_integers(received)}, input.options());
   const Tensors parts = output.split_with_sizes(received);  // before Gloo takes the counts away
-  await(stock.alltoall_base(output, input, received, sent, options));
+  awaitStock(stock.alltoall_base(output, input, received, sent, options));
   for (size_t rank = 0; rank < parts.size(); ++rank) outputs[rank].copy_(parts[rank]);
 }
 

@@ -5,6 +5,7 @@
 
 #include <random>
 
+#include "backend/gloo_guard.hpp"
 #include "symm_mem/error.hpp"
 
 namespace fsdp {
@@ -17,6 +18,9 @@ class PrefixedKeys : public KeyValueStore {
 
   void set(const std::string& key, const std::string& value) override {
     store_->set(prefix_ + key, value);
+  }
+  std::string setIfAbsent(const std::string& key, const std::string& value) override {
+    return store_->compareSet(prefix_ + key, "", value);
   }
   std::optional<std::string> find(const std::string& key) override {
     if (!store_->check({prefix_ + key})) return std::nullopt;
@@ -73,12 +77,13 @@ int64_t agree(c10d::Backend& gloo, const Settings& settings) {
 
 }  // namespace
 
-Group::Group(StorePtr store, c10d::Backend& gloo, const Settings& settings)
-    : rank(gloo.getRank()),
-      size(gloo.getSize()),
+Group::Group(StorePtr store, const BackendPtr& gloo, const Settings& settings)
+    : rank(gloo->getRank()),
+      size(gloo->getSize()),
       settings(settings),
       store_(std::move(store)),
-      incarnation_(agree(gloo, settings)) {}
+      incarnation_(agree(*gloo, settings)),
+      health(makeHealth(gloo, keysFor("health"))) {}
 
 std::shared_ptr<KeyValueStore> Group::keysFor(const std::string& name) const {
   return std::make_shared<PrefixedKeys>(store_, concat("fsdp/", incarnation_, '/', name, '/'));

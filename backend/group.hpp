@@ -7,9 +7,11 @@
 
 namespace fsdp {
 
+class Health;
+
 struct Group {
   // Collective over `gloo`. Raises on every rank if their settings differ.
-  Group(StorePtr store, c10d::Backend& gloo, const Settings& settings);
+  Group(StorePtr store, const BackendPtr& gloo, const Settings& settings);
 
   // The keys under `name`, apart from those of any earlier group that used the same store.
   std::shared_ptr<KeyValueStore> keysFor(const std::string& name) const;
@@ -26,6 +28,9 @@ struct Group {
  private:
   StorePtr store_;
   int64_t incarnation_;
+
+ public:
+  const std::shared_ptr<Health> health;
 };
 
 }  // namespace fsdp

@@ -2,6 +2,7 @@
 #include "backend/allocator.hpp"
 #include "backend/engine.hpp"
 #include "backend/host_queue.hpp"
+#include "backend/interrupts.hpp"
 #include "backend/self_test.hpp"
 #include "backend/tracing/tracer.hpp"
 #include "coalescing/network/host_network.hpp"
@@ -15,16 +16,22 @@ constexpr int64_t kSelfTestElements = 1001;
 class HostEngine final : public Engine {
  public:
   HostEngine(Group& group, const BackendPtr& gloo)
-      : Engine(group, gloo, gloo, at::kCPU, {kMaxRanks, kHostStagingBytes}), queue_(group.rank) {}
-  ~HostEngine() override { shutdown(); }
+      : Engine(group, gloo, gloo, at::kCPU, {kMaxRanks, kHostStagingBytes}),
+        queue_(group.rank, [health = std::weak_ptr(group.health)] {
+          if (const auto alive = health.lock()) noticeInterrupt(*alive);
+        }) {
+    group.health->listen(this, [this](const std::string& failure) { failBoard(failure); });
+  }
+  ~HostEngine() override {
+    shutdown();
+    group_.health->forget(this);
+  }
 
   WorkPtr delegate(Delegation delegation) override {
     Job job{delegation.type, delegation.async, delegation.outputs, {}};
     job.timeout = delegation.timeout;
     job.body = [this, delegation = std::move(delegation)] {
-      // A monitored barrier has a timeout and a message of its own for ranks that do not come.
-      if (delegation.name != "monitored_barrier") announce(delegation.name);
-      callStock(delegation, /*async=*/false);
+      attend(turnOf(delegation, group_.size), [&] { callStock(delegation, /*async=*/false); });
     };
     return submit(std::move(job));
   }
@@ -78,7 +85,7 @@ class HostEngine final : public Engine {
   }
 
   void checkSplits(const Splits& splits) override {
-    splitCheck_.run(splits, rendezvous_.patience().timeout);
+    waitInStock([gloo = stock_, splits] { SplitCheck(gloo, at::kCPU).run(splits, kUnlimited); });
   }
 
   std::unique_ptr<HostNetwork> network_;

@@ -5,6 +5,8 @@
 #include <condition_variable>
 #include <deque>
 
+#include "backend/interrupts.hpp"
+
 namespace fsdp {
 namespace {
 
@@ -32,6 +34,7 @@ struct HostQueue::State {
   void holdBack(std::unique_lock<std::mutex>& lock);
   void serve();
 
+  std::function<void()> whileWaiting;
   std::mutex mutex;
   std::condition_variable workerNeeded;
   std::condition_variable entryFinished;
@@ -57,8 +60,10 @@ class HostQueue::Work : public c10d::Work {
     if (timeout == kNoTimeout) {
       std::unique_lock lock(state_->mutex);
       state_->runThrough(ticket_, lock);
+    } else {
+      awaitCompletion(timeout);
     }
-    c10d::Work::wait(timeout);
+    preferInterrupt([&] { c10d::Work::wait(kNoTimeout); });
     if (const FuturePtr future = existingFuture()) future->wait();
     return true;
   }
@@ -90,6 +95,18 @@ class HostQueue::Work : public c10d::Work {
   }
 
  private:
+  void awaitCompletion(std::chrono::milliseconds timeout) {
+    const auto deadline = Clock::now() + timeout;
+    for (std::unique_lock lock(mutex_); !completed_; lock.lock()) {
+      TORCH_CHECK_WITH(DistBackendError, Clock::now() < deadline, "fsdp: wait timed out after ",
+                       timeout.count(), " ms. The call goes on, and may be waited for again");
+      cv_.wait_until(lock, std::min(deadline, Clock::now() + kInterruptInterval));
+      if (completed_) return;
+      lock.unlock();
+      state_->whileWaiting();
+    }
+  }
+
   FuturePtr existingFuture() const {
     const std::lock_guard lock(mutex_);
     return future_;
@@ -139,10 +156,12 @@ void HostQueue::State::runNext(std::unique_lock<std::mutex>& lock) {
 
 void HostQueue::State::runThrough(uint64_t count, std::unique_lock<std::mutex>& lock) {
   while (finished < count) {
-    if (running) {
-      entryFinished.wait(lock);
-    } else {
+    if (!running) {
       runNext(lock);
+    } else if (entryFinished.wait_for(lock, kInterruptInterval) == std::cv_status::timeout) {
+      lock.unlock();
+      whileWaiting();
+      lock.lock();
     }
   }
 }
@@ -168,7 +187,10 @@ void HostQueue::State::serve() {
   }
 }
 
-HostQueue::HostQueue(int rank) : rank_(rank), state_(std::make_shared<State>()) {}
+HostQueue::HostQueue(int rank, std::function<void()> whileWaiting)
+    : rank_(rank), state_(std::make_shared<State>()) {
+  state_->whileWaiting = std::move(whileWaiting);
+}
 
 // Throwing would leave the call in the queue, to run later on tensors that the caller has reused.
 bool HostQueue::startWorkers() {
@@ -196,7 +218,7 @@ WorkPtr HostQueue::submit(Job job) {
   if (!job.async || servedQueue == state_.get() || (!startWorkers() && !job.placeholder)) {
     state_->runThrough(ticket, lock);
     lock.unlock();
-    if (!job.async) work->c10d::Work::wait();
+    if (!job.async) preferInterrupt([&] { work->c10d::Work::wait(); });
     return work;
   }
   state_->holdBack(lock);
@@ -232,8 +254,8 @@ void HostQueue::close() {
   }
 }
 
-void HostQueue::awaitAll() {
-  while (unsettledCalls > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+void HostQueue::awaitAll(bool abandon) {
+  waitAtExit(abandon, [] { return unsettledCalls == 0; });
 }
 
 }  // namespace fsdp

@@ -11,7 +11,9 @@ namespace fsdp {
 
 class HostQueue {
  public:
-  explicit HostQueue(int rank);
+  // A thread that waits for another's call runs `whileWaiting` now and then.
+  explicit HostQueue(
+      int rank, std::function<void()> whileWaiting = [] {});
   // NOLINTNEXTLINE(bugprone-exception-escape): a call's error goes to its Work
   ~HostQueue() { close(); }
 
@@ -24,7 +26,8 @@ class HostQueue {
   void close();
 
   // Returns when no queue of the process has a call or a callback left to run.
-  static void awaitAll();
+  // With `abandon`, those that wait for peers fail.
+  static void awaitAll(bool abandon);
 
  private:
   struct State;

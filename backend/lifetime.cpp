@@ -9,9 +9,10 @@ ProcessGroupFSDP::ProcessGroupFSDP(StorePtr store, BackendPtr gloo, BackendPtr n
       gloo_(std::move(gloo)),
       nccl_(std::move(nccl)),
       splitter_(std::move(splitter)),
-      group_(std::move(store), *gloo_, options),
+      group_(std::move(store), gloo_, options),
       options_(options),
       hostEngine_(makeHostEngine(group_, gloo_)) {
+  group_.health->setTimeout(options.timeout);
   hostEngine_->setTimeout(options.timeout);
   init();
 }
@@ -105,6 +106,8 @@ void ProcessGroupFSDP::setTimeout(std::chrono::milliseconds timeout) {
     options_.timeout = timeout;
   }
   tracer_.setTimeout(timeout);
+  group_.health->setTimeout(timeout);
+  activations_.setTimeout(timeout);
   forEachEngine([&](Engine& engine) { engine.setTimeout(timeout); });
   forEachStock([&](Backend& stock) { stock.setTimeout(timeout); });
 }
@@ -132,8 +135,10 @@ c10d::ErrorType ProcessGroupFSDP::getError() {
 
 void ProcessGroupFSDP::abort() {
   if (origin_.isInherited()) return;
-  activations_.abort();
-  forEachEngine([](Engine& engine) { engine.abort(); });
+  // First, since it ends the process for any failure but its own abort.
+  if (Engine* cuda = cudaEngineIfAny()) cuda->abort();
+  hostEngine_->abort();
+  group_.health->fail(c10::str("rank ", rank_, " aborted the group"));
   forEachStock([](Backend& stock) { stock.abort(); });
 }
 

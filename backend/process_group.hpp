@@ -134,10 +134,13 @@ class ProcessGroupFSDP final : public c10d::Backend {
       chosen.asyncOp = async;
       return call(stock, chosen);
     };
-    return delegate(
-        {name, type, options.asyncOp, inputs, std::move(outputs), withOptions, options.timeout});
+    Delegation delegation{name,        type,           options.asyncOp, inputs, std::move(outputs),
+                          withOptions, options.timeout};
+    if constexpr (requires { options.rootRank; }) delegation.root = options.rootRank;
+    if constexpr (requires { options.reduceOp; }) delegation.op = options.reduceOp;
+    return delegate(std::move(delegation));
   }
-  WorkPtr pointToPoint(std::string_view name, const Tensors& tensors,
+  WorkPtr pointToPoint(std::string_view name, const Tensors& tensors, std::optional<int> peer,
                        std::function<WorkPtr()> call);
 
   const BackendPtr gloo_;

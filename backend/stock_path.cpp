@@ -1,5 +1,6 @@
 #include "backend/stock_path.hpp"
 
+#include "backend/gloo_guard.hpp"
 #include "backend/lowering.hpp"
 
 namespace fsdp {
@@ -178,19 +179,19 @@ class StockCall {
     const bool single = inputs_.size() == 1;
     if (request_.collective == Collective::AllGather) {
       const auto options = blocking<c10d::AllgatherOptions>();
-      await(single ? stock_._allgather_base(outputs_[0], inputs_[0], options)
-                   : stock_.allgather_into_tensor_coalesced(outputs_, inputs_, options));
+      awaitStock(single ? stock_._allgather_base(outputs_[0], inputs_[0], options)
+                        : stock_.allgather_into_tensor_coalesced(outputs_, inputs_, options));
     } else if (request_.collective == Collective::ReduceScatter) {
       auto options = blocking<c10d::ReduceScatterOptions>();
       options.reduceOp = op;
-      await(single ? stock_._reduce_scatter_base(outputs_[0], inputs_[0], options)
-                   : stock_.reduce_scatter_tensor_coalesced(outputs_, inputs_, options));
+      awaitStock(single ? stock_._reduce_scatter_base(outputs_[0], inputs_[0], options)
+                        : stock_.reduce_scatter_tensor_coalesced(outputs_, inputs_, options));
     } else {
       auto options = blocking<c10d::AllreduceOptions>();
       options.reduceOp = op;
       for (const at::Tensor& tensor : inputs_) {
         Tensors one{tensor};
-        await(stock_.allreduce(one, options));
+        awaitStock(stock_.allreduce(one, options));
       }
     }
   }

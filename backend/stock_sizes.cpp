@@ -1,5 +1,6 @@
 #include "backend/stock_sizes.hpp"
 
+#include "backend/turn.hpp"
 #include "coalescing/description.hpp"
 
 namespace fsdp {
@@ -19,12 +20,7 @@ bool hasStockSize(const Request& request, const Settings& settings) {
 Call announcementOf(const Request& request, const CallShape& shape) {
   Call call;
   call.shape.name = shape.name;
-  call.shape.announced = describe(shape);
-  // The stock path sends different dtypes for the two.
-  if (request.collective == Collective::ReduceScatter) {
-    call.shape.announced +=
-        request.standard ? "\nits tensors to torch.distributed" : "\nits tensors to fsdp_backend";
-  }
+  call.shape.announced = describe(shape).append(interfaceOf(request));
   return call;
 }
 

@@ -40,7 +40,7 @@ std::string Channel::whyStuck(const std::vector<int>& missing, const Plan& plan,
                               Clock::duration waited) const {
   const Patience& patience = rendezvous_.patience();
   const std::string self = rendezvous_.nameOf(topology_.rank);
-  if (patience.aborted) return self + " aborted the group";
+  if (std::string reason = patience.whyStop(self); !reason.empty()) return reason;
   for (const int peer : missing) {
     if (const auto gone = board_.whyGone(peer)) {
       return concat(*gone, ", while ", self, " waited for it in ", titleOf(plan));

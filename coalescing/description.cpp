@@ -1,5 +1,6 @@
 #include "coalescing/description.hpp"
 
+#include <algorithm>
 #include <array>
 #include <sstream>
 
@@ -52,7 +53,7 @@ std::string explainMismatch(const std::vector<RankDescription>& descriptions) {
   for (const auto& description : descriptions) texts.emplace_back(description.text);
 
   std::string call;
-  while (texts[0].good()) {
+  while (std::ranges::any_of(texts, [](const auto& text) { return text.good(); })) {
     std::vector<std::pair<std::string, std::vector<int>>> ranksByLine;
     for (size_t index = 0; index < texts.size(); ++index) {
       std::string line = "nothing more";

@@ -11,6 +11,7 @@
 #include "backend/tracing/dump.hpp"
 #include "python/activation_bindings.hpp"
 #include "python/arguments.hpp"
+#include "python/interrupts.hpp"
 #include "symm_mem/error.hpp"
 #include "symm_mem/host_provider.hpp"
 
@@ -153,6 +154,7 @@ void bindGroup(py::module_& module) {
             return group.empty(sizes, like.options());
           },
           WithoutGil())
+      .def("get_error", &ProcessGroupFSDP::getError, WithoutGil())  // 2.11 has it on NCCL only
       .def("_register", &ProcessGroupFSDP::registerTensors, WithoutGil())
       .def("_count_fallback",
            [](ProcessGroupFSDP& backend, const std::string& op, const std::string& reason) {
@@ -169,6 +171,7 @@ void bindGroup(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");
   fsdp::setNcclFactory(fsdp::railInPython);
+  fsdp::watchForInterrupts();
   fsdp::bindOptions(module);
   fsdp::bindGroup(module);
   fsdp::bindActivations(module);

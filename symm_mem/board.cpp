@@ -1,15 +1,12 @@
 #include "symm_mem/board.hpp"
 
-#include <poll.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
-
 #include <array>
 #include <bit>
 #include <cstring>
 #include <thread>
 
-#include "symm_mem/descriptor.hpp"
+#include "symm_mem/error.hpp"
+#include "symm_mem/process.hpp"
 
 namespace fsdp {
 namespace {
@@ -24,29 +21,15 @@ std::string readText(const std::array<char, Size>& from) {
   return {from.data(), strnlen(from.data(), Size)};
 }
 
-// Process numbers mean something only to processes that share this.
-uint64_t pidNamespace() {
-  struct stat status {};
-  return stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
-}
-
-// Unlike kill(pid, 0), this sees the death of a process that its parent has not yet reaped.
-bool hasEnded(pid_t pid) {
-  const Descriptor process(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
-  if (process.get() < 0) return errno == ESRCH;
-  pollfd ended{.fd = process.get(), .events = POLLIN, .revents = 0};
-  return poll(&ended, 1, 0) > 0;
-}
-
 }  // namespace
 
 // The atomics keep their default order: only failedBy is read by every call, and a load is cheap.
 struct Board::Entry {
   std::atomic<int32_t> failedBy;  // one more than the rank that failed first; any rank writes it
   std::atomic<uint32_t> left;
+  std::atomic<uint32_t> acknowledged;
   std::atomic<uint64_t> pin;
-  std::atomic<uint64_t> pidNamespace;
-  std::atomic<pid_t> pid;
+  std::atomic<uint64_t> process;
   std::array<char, 4096> failure;
   std::array<char, 56 << 10> note;
 };
@@ -56,13 +39,12 @@ Board::Board(Provider& hostMemory, Rendezvous& rendezvous)
       rank_(rendezvous.rank()),
       size_(rendezvous.size()),
       window_(hostMemory, rendezvous, sizeof(Entry)) {
-  entryOf(rank_).pidNamespace = pidNamespace();
-  entryOf(rank_).pid = getpid();
+  entryOf(rank_).process = thisProcess();
 }
 
 Board::~Board() {
   // A forked child shares the memory, but does not speak for the rank.
-  if (entryOf(rank_).pid == getpid()) entryOf(rank_).left = 1;
+  if (entryOf(rank_).process == thisProcess()) entryOf(rank_).left = 1;
 }
 
 Board::Entry& Board::entryOf(int rank) const {
@@ -94,13 +76,21 @@ void Board::throwIfFailed() const {
   if (failed()) throw GroupFailure(failure());
 }
 
+void Board::acknowledge() {
+  entryOf(rank_).acknowledged = 1;
+}
+
+bool Board::allAcknowledged() const {
+  for (int rank = 0; rank < size_; ++rank) {
+    if (entryOf(rank).acknowledged == 0 && !whyGone(rank)) return false;
+  }
+  return true;
+}
+
 std::optional<std::string> Board::whyGone(int peer) const {
   const Entry& entry = entryOf(peer);
   if (entry.left != 0) return rendezvous_.nameOf(peer) + " has destroyed the group or exited";
-  const pid_t pid = entry.pid;
-  if (pid != 0 && entry.pidNamespace == entryOf(rank_).pidNamespace && hasEnded(pid)) {
-    return concat(rendezvous_.nameOf(peer), " (process ", pid, ") has died");
-  }
+  if (const auto death = deathOf(entry.process)) return rendezvous_.nameOf(peer) + ' ' + *death;
   return std::nullopt;
 }
 

@@ -28,6 +28,10 @@ class Board {
   bool failed() const;
   std::string failure() const;
   void throwIfFailed() const;
+  // Says that this rank has dealt with the failure, so that nothing a peer does next can fool it.
+  void acknowledge();
+  // Whether all ranks have said so, or have gone.
+  bool allAcknowledged() const;
 
   // Why `peer` will never signal again, if it will not.
   std::optional<std::string> whyGone(int peer) const;

@@ -132,7 +132,9 @@ void Rendezvous::await(const std::function<bool()>& done,
   const auto longestPause = std::max(kLongestPause, size_ * kPausePerRank);
   auto pause = std::max(kFirstPause, size_ * kPausePerRank);
   for (; !done(); pause = std::min(pause * 2, longestPause)) {
-    if (patience_->aborted) throw GroupFailure(nameOf(rank_) + " aborted the group");
+    if (const auto reason = patience_->whyStop(nameOf(rank_)); !reason.empty()) {
+      throw GroupFailure(reason);
+    }
     const auto timeout = patience_->timeout.load();
     if (Clock::now() - start > timeout) {
       throw GroupFailure(concat(nameOf(rank_), " timed out after ", timeout.count(),

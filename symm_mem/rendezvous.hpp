@@ -18,14 +18,25 @@ class KeyValueStore {
  public:
   virtual ~KeyValueStore() = default;
   virtual void set(const std::string& key, const std::string& value) = 0;
+  // Returns the value that the key then has.
+  virtual std::string setIfAbsent(const std::string& key, const std::string& value) = 0;
   virtual std::optional<std::string> find(const std::string& key) = 0;
   virtual void erase(const std::string& key) = 0;
 };
 
-// What ends a group's waits. Any thread may change it.
+// What ends a group's waits. Any thread may change the atomics.
 struct Patience {
+  // Why a wait must end, if it must. Every wait that polls asks this before it tests its timeout.
+  // `self` names this rank, and `awaited` the ranks on other nodes that it waits for.
+  std::string whyStop(const std::string& self, const std::string& awaited = {}) const {
+    std::string reason = whyGroupStops ? whyGroupStops(awaited) : std::string();
+    return reason.empty() && aborted ? self + " aborted the group" : reason;
+  }
+
   std::atomic<std::chrono::milliseconds> timeout{std::chrono::minutes(10)};
   std::atomic<bool> aborted{false};
+  // Set before the first wait. It may take a moment to find out.
+  std::function<std::string(const std::string& awaited)> whyGroupStops;
 };
 
 class Rendezvous {

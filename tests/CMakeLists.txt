@@ -39,6 +39,7 @@ fsdp_add_test(coalescing_tests
   coalescing/host/failure_test.cpp coalescing/host/policy_test.cpp coalescing/host/reduce_test.cpp
   coalescing/host/staging_tuner_test.cpp)
 
+fsdp_add_test(health_tests coalescing/health_test.cpp)
 fsdp_add_test(network_tests coalescing/network/host_network_test.cpp)
 
 fsdp_add_test(checker_tests

@@ -131,7 +131,10 @@ void Agreement::await(int64_t scope, const std::function<bool()>& step) {
       if (!gone) gone = board_.whyGone(rank);
     }
 
-    if (patience.aborted) throw GroupFailure(concat("rank ", rendezvous_.rank(), " aborted it"));
+    if (const auto reason = patience.whyStop(rendezvous_.nameOf(rendezvous_.rank()));
+        !reason.empty()) {
+      throw GroupFailure(reason);
+    }
     if (const auto timeout = patience.timeout.load(); Clock::now() - start > timeout) {
       // Nobody answers before all have come.
       if (auto absent = ranksBefore(scope, leftBy_); !absent.empty()) missing = std::move(absent);

@@ -1,8 +1,12 @@
 #include "backend/activations/keepers.hpp"
 
+#include <c10/util/ScopeExit.h>
+
 #include "backend/activations/host_keeper.hpp"
 #include "backend/activations/replica_keeper.hpp"
+#include "backend/interrupts.hpp"
 #include "backend/job.hpp"
+#include "symm_mem/error.hpp"
 
 namespace fsdp::activations {
 namespace {
@@ -17,6 +21,31 @@ void count(const Keeper::Fallbacks& fallbacks, Report& report) {
 
 }  // namespace
 
+Keepers::Keepers(Group& group) : group_(group) {
+  patience_->whyGroupStops = [health = std::weak_ptr(group.health)](const std::string&) {
+    const auto alive = health.lock();
+    return alive ? whyStop(*alive, Series::Activations) : "the group has been destroyed";
+  };
+}
+
+// The waits time themselves. They are followed so that they learn of a peer's failure.
+void Keepers::attend(bool needsEveryone, const std::function<void()>& step) {
+  Health& health = *group_.health;
+  const uint64_t number = ++steps_;
+  health.begin({Series::Activations, number, std::string(kOp), std::chrono::milliseconds::max(),
+                needsEveryone});
+  const auto end = c10::make_scope_exit([&] { health.end(Series::Activations, number); });
+  const auto failingGroup = [&] {
+    try {
+      step();
+    } catch (const GroupFailure& error) {
+      health.fail(error.what());
+      throw;
+    }
+  };
+  preferInterrupt([&] { runBody(failingGroup); });
+}
+
 std::shared_ptr<Keeper> Keepers::begin(Mode mode, std::chrono::milliseconds timeout) {
   patience_->timeout = timeout;
   std::unique_lock lock(mutex_);
@@ -27,12 +56,12 @@ std::shared_ptr<Keeper> Keepers::begin(Mode mode, std::chrono::milliseconds time
   if (!known) known = std::make_shared<HostKeeper>(mode == Mode::Host ? at::kCUDA : at::kCPU);
   std::shared_ptr<Keeper> keeper = known;
   lock.unlock();
-  runBody([&] { keeper->begin(); });
+  attend(/*needsEveryone=*/true, [&] { keeper->begin(); });
   return keeper;
 }
 
 void Keepers::end(Keeper& keeper, bool completed) {
-  runBody([&] { keeper.end(/*patient=*/completed); });
+  attend(/*needsEveryone=*/false, [&] { keeper.end(/*patient=*/completed); });
   const Keeper::Fallbacks fallbacks = keeper.takeFallbacks();
   if (completed && group_.settings.strict && !fallbacks.empty()) {
     group_.fallBack(kOp, fallbacks.begin()->first);

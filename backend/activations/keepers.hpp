@@ -13,7 +13,7 @@ enum class Mode : uint8_t { Replicated, Host, HostForCpu };
 
 class Keepers {
  public:
-  explicit Keepers(Group& group) : group_(group) {}
+  explicit Keepers(Group& group);
 
   // Start and end a scope. For `Replicated` they are collective.
   std::shared_ptr<Keeper> begin(Mode mode, std::chrono::milliseconds timeout);
@@ -22,13 +22,17 @@ class Keepers {
 
   // The keepers that exist, once they have freed what they can.
   std::map<Mode, std::shared_ptr<Keeper>> tidy();
-  void abort() { patience_->aborted = true; }
+  void setTimeout(std::chrono::milliseconds timeout) { patience_->timeout = timeout; }
   // Saved tensors can still be loaded.
   void shutdown();
 
  private:
+  // Runs a step in which ranks may wait for each other.
+  void attend(bool needsEveryone, const std::function<void()>& step);
+
   Group& group_;
   const std::shared_ptr<Patience> patience_ = std::make_shared<Patience>();
+  std::atomic<uint64_t> steps_{0};
   std::mutex mutex_;
   std::map<Mode, std::shared_ptr<Keeper>> keepers_;
   bool destroyed_ = false;

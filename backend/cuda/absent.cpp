@@ -20,6 +20,10 @@ StreamHandle handleOf(c10::Stream /*stream*/) {
   throw Unavailable("fsdp-backend was built without CUDA");
 }
 
+bool queryBesideCaptures(c10::Device /*device*/, const std::function<bool()>& /*query*/) noexcept {
+  return true;
+}
+
 // Unknown without the toolkit. Only NCCL runs in this build, and it finds out for itself.
 uint64_t captureOf(c10::Stream /*stream*/) {
   return 0;

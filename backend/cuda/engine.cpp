@@ -6,6 +6,7 @@
 
 #include "backend/allocator.hpp"
 #include "backend/cuda/gpu.hpp"
+#include "backend/interrupts.hpp"
 #include "backend/self_test.hpp"
 #include "backend/tracing/tracer.hpp"
 #include "coalescing/network/device_network.hpp"
@@ -22,6 +23,7 @@ constexpr std::array<int64_t, 2> kSelfTestElements{1001, (1 << 15) + 1001};
 constexpr size_t kSelfTestCopyBytes = size_t{64} << 10;
 // Bounds the checks that may wait for their turn, at twice this.
 constexpr uint64_t kSplitChecksBetweenWaits = 1024;
+constexpr const char* kFailed = "fsdp: the group has failed: ";
 
 bool endsProcessOnFailure() {
   const auto mode = c10::utils::get_env("TORCH_NCCL_ASYNC_ERROR_HANDLING");
@@ -34,7 +36,14 @@ CudaEngine::CudaEngine(Group& group, BackendPtr nccl, BackendPtr gloo, at::Devic
     : Engine(group, std::move(nccl), std::move(gloo), device,
              {kMaxDeviceRanks, kDefaultStagingBytes}),
       queue_(device, group.rank),
-      splitChecks_(group.rank) {}
+      splitChecks_(group.rank) {
+  group.health->listen(this, [this](const std::string& failure) { onGroupFailure(failure); });
+}
+
+CudaEngine::~CudaEngine() {
+  shutdown();
+  group_.health->forget(this);
+}
 
 DeviceChannel& CudaEngine::channel() {
   return static_cast<DeviceChannel&>(*channel_);
@@ -45,7 +54,9 @@ WorkPtr CudaEngine::submit(Job job) {
   TORCH_CHECK_WITH(DistBackendError, !closed_, "fsdp: the group has been destroyed");
   if (const auto failure = queue_.failure()->get()) std::rethrow_exception(failure);
   tracing::traceJob(job);
-  return queue_.submit(std::move(job));
+  WorkPtr work;
+  preferInterrupt([&] { work = queue_.submit(std::move(job)); });
+  return work;
 }
 
 std::shared_ptr<c10::Event> CudaEngine::latest() {
@@ -55,13 +66,43 @@ std::shared_ptr<c10::Event> CudaEngine::latest() {
 
 WorkPtr CudaEngine::delegate(Delegation delegation) {
   // With no calls of ours to keep in order, NCCL's own Work is the best there is.
-  if (!sharedChannel() && !queue_.failure()->get()) return callStock(delegation, delegation.async);
+  if (!sharedChannel() && !queue_.failure()->get()) {
+    return callNccl(turnOf(delegation, group_.size), delegation.async,
+                    [&] { return callStock(delegation, delegation.async); });
+  }
   Job job{delegation.type, delegation.async, delegation.outputs, {}};
   job.body = [this, delegation = std::move(delegation)] {
-    if (channel_) channel_->board().throwIfFailed();
-    callStock(delegation, /*async=*/false);
+    attend(turnOf(delegation, group_.size), [&] {
+      if (channel_) channel_->board().throwIfFailed();
+      callStock(delegation, /*async=*/false);
+    });
   };
   return submit(std::move(job));
+}
+
+WorkPtr CudaEngine::callNccl(Turn turn, bool async, c10::function_ref<WorkPtr()> call) {
+  WorkPtr work;
+  if (async) turn.work = &work;
+  runBody([&] { attend(turn, [&] { work = call(); }); });
+  return work;
+}
+
+Attendance::IsOver CudaEngine::endOf(const Turn& turn) {
+  const c10::Stream stream = queue_.currentStream();
+  if (isCapturing(stream)) return {};
+  std::function<bool()> query;
+  if (turn.work != nullptr && *turn.work) {
+    // To hold it would keep its tensors. So it is followed only while the caller has it.
+    query = [weak = c10::weak_intrusive_ptr<c10d::Work>(*turn.work)] {
+      const WorkPtr work = weak.lock();
+      return !work || work->isCompleted();
+    };
+  } else {
+    const auto end = std::make_shared<c10::Event>(at::kCUDA);
+    end->record(stream);
+    query = [end] { return end->query(); };
+  }
+  return [device = device_, query] { return queryBesideCaptures(device, query); };
 }
 
 std::optional<std::string> CudaEngine::whyNotNow() {
@@ -165,11 +206,30 @@ void CudaEngine::runSplitCheck(const Splits& splits) {
   }
 }
 
-// wait() has already returned, so releasing the stream would let the optimizer run on garbage.
 void CudaEngine::onFailure(const std::string& message) {
   if (!carriesUserCalls_ || rendezvous_.patience().aborted || !endsProcessOnFailure()) abortRail();
   if (!carriesUserCalls_) return;
-  const std::string text = "fsdp: the group has failed: " + message;
+  group_.health->fail(message);
+  stopDevice(message);
+}
+
+// Calls that are getting on may finish. If they stall later, a watchdog finds them.
+void CudaEngine::onGroupFailure(const std::string& message) {
+  queue_.failure()->set(kFailed + message);
+  if (isOpening() || !group_.health->isStalled(Series::Device)) return;
+  failBoard(message);
+  // NCCL's watchdog has timed out first, and ends the process once it has written its own record.
+  if (!carriesUserCalls_ && stock_->getError() != c10d::ErrorType::SUCCESS) {
+    std::cerr << concat("[rank ", group_.rank, "] ", kFailed, message, ".\n");
+    return;
+  }
+  checksNcclCalls_ = true;
+  stopDevice(message);
+}
+
+// wait() has already returned, so releasing the stream would let the optimizer run on garbage.
+void CudaEngine::stopDevice(const std::string& message) {
+  const std::string text = kFailed + message;
   queue_.failure()->set(text);
   if (rendezvous_.patience().aborted) return;
   if (!endsProcessOnFailure()) {

@@ -17,13 +17,15 @@ class NcclRail;
 class CudaEngine final : public Engine {
  public:
   CudaEngine(Group& group, BackendPtr nccl, BackendPtr gloo, at::Device device);
-  ~CudaEngine() override { shutdown(); }
+  ~CudaEngine() override;
 
   at::Device device() const { return device_; }
   // The end of the latest call; null before the first.
   std::shared_ptr<c10::Event> latest();
 
   WorkPtr delegate(Delegation delegation) override;
+  // A call that NCCL orders by itself, and whose Work is NCCL's own.
+  WorkPtr callNccl(Turn turn, bool async, c10::function_ref<WorkPtr()> call);
   void drain() override;
   void shutdown() override;
 
@@ -45,10 +47,13 @@ class CudaEngine final : public Engine {
   std::optional<std::string> whyNotThis(const Request& request) override;
   void checkSplits(const Splits& splits) override;
   void runSplitCheck(const Splits& splits);
+  Attendance::IsOver endOf(const Turn& turn) override;
   void onFailure(const std::string& message);
   // These two from any thread. The second does not wait.
   std::string whyCutOff();
   void abortRail();
+  void onGroupFailure(const std::string& message);
+  void stopDevice(const std::string& message);
 
   std::mutex mutex_;
   StreamQueue queue_;

@@ -1,6 +1,8 @@
 #include "backend/cuda/gpu.hpp"
 
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <bit>
@@ -48,6 +50,16 @@ bool hasFabric(int ordinal) {
 
 StreamHandle handleOf(c10::Stream stream) {
   return c10::cuda::CUDAStream(stream).stream();
+}
+
+bool queryBesideCaptures(c10::Device device, const std::function<bool()>& query) noexcept {
+  try {
+    const c10::cuda::CUDAGuard onDevice(device);
+    const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+    return query();
+  } catch (const std::exception&) {
+    return true;
+  }
 }
 
 uint64_t captureOf(c10::Stream stream) {

@@ -3,6 +3,8 @@
 
 #include <c10/core/Stream.h>
 
+#include <functional>
+
 #include "coalescing/cuda/device.hpp"
 #include "symm_mem/window.hpp"
 
@@ -23,6 +25,10 @@ uint64_t captureOf(c10::Stream stream);
 inline bool isCapturing(c10::Stream stream) {
   return captureOf(stream) != 0;
 }
+
+// Runs a query of the device that must not spoil another thread's capture. True if it fails, or if
+// this build cannot make it safely.
+bool queryBesideCaptures(c10::Device device, const std::function<bool()>& query) noexcept;
 
 // From now on `listener` hears of each segment that torch's allocator is about to free. It runs
 // under that allocator's lock.

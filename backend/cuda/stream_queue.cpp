@@ -86,7 +86,11 @@ class StreamQueue::Work : public c10d::Work {
     if (!future_) {
       const c10::StreamGuard onOurStream(stream_);
       future_ = makeTensorsFuture({stream_.device()});
-      future_->markCompleted(c10::IValue(outputs_));
+      if (const auto error = failure_->get()) {
+        future_->setError(error);
+      } else {
+        future_->markCompleted(c10::IValue(outputs_));
+      }
     }
     return future_;
   }

@@ -14,6 +14,8 @@ constexpr auto kInterval = 50ms;
 // A peer may finish and leave just before we do, and a mismatch should name all its ranks.
 constexpr auto kGrace = 1s;
 constexpr auto kLongestRescue = 10s;
+// A stopped process never answers. It finds the failure when it wakes, before any call is reaped.
+constexpr auto kLongestHandshake = 20s;
 
 std::string noteOf(const Watched& call) {
   if (!call.splits.empty()) return describe(call.splits);
@@ -139,23 +141,34 @@ void Watchdog::watch() {
     }
     // Acquire, and first: if it is set, then the call found below is the one that set it.
     const bool unbalanced = __atomic_load_n(unbalancedWord_.get(), __ATOMIC_ACQUIRE) != 0;
+    // Also before it: once this is set no call begins, so none found below means none to come.
+    const bool failed = board_.failed();
     auto oldest = reap();
     // Calls run one at a time, so any that is pending waits behind this.
     if (auto replay = graphs_.running()) oldest = std::move(replay);
-    if (!oldest) continue;
+    if (!oldest) {
+      if (failed) board_.acknowledge();
+      continue;
+    }
     if (!board_.failed()) {
       const std::string reason = diagnose(*oldest, unbalanced);
       if (reason.empty()) continue;
       board_.fail(reason);
     }
     hooks_.failed(board_.failure());
-    // Releasing our streams can release a peer's, so let its watchdog see the mark first.
-    std::this_thread::sleep_for(3 * kInterval);
+    awaitAcknowledgements();
     releaseStreams();
     const std::lock_guard lock(mutex_);
     gaveUp_ = true;
     return;
   }
+}
+
+// Releasing our streams can release a peer's, which must have had its chance to end its process.
+void Watchdog::awaitAcknowledgements() {
+  board_.acknowledge();
+  const auto deadline = Clock::now() + kLongestHandshake;
+  while (!board_.allAcknowledged() && Clock::now() < deadline) std::this_thread::sleep_for(1ms);
 }
 
 std::string Watchdog::diagnose(const Watched& call, bool unbalanced) {

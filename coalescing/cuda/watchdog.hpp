@@ -63,6 +63,7 @@ class Watchdog {
   std::string diagnose(const Watched& call, bool unbalanced);
   std::vector<std::string> notes() const;
   std::string findMismatch(const Watched& call, std::vector<int>& missing) const;
+  void awaitAcknowledgements();
   void releaseStreams();
 
   Device& device_;

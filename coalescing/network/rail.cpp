@@ -145,7 +145,6 @@ std::vector<const Rail::Peer*> Rail::awaitedOn(int lane) {
 std::string Rail::whyStuck(const std::vector<const Peer*>& awaited, Clock::duration waited,
                            const std::string& title) {
   const std::string self = group_.nameOf(group_.rank());
-  if (group_.patience().aborted) return self + " aborted the group";
   std::vector<int> ranks;
   for (const Peer* peer : awaited) {
     ranks.push_back(peer->rank);
@@ -156,11 +155,13 @@ std::string Rail::whyStuck(const std::vector<const Peer*>& awaited, Clock::durat
     return concat(group_.nameOf(peer->rank), " has ended or cannot be reached (", loss, "), while ",
                   self, " waited for it in ", title);
   }
+  std::ranges::sort(ranks);
+  const std::string names = group_.namesOf(ranks) + " across the network";
+  if (std::string reason = group_.patience().whyStop(self, names); !reason.empty()) return reason;
   const auto timeout = group_.patience().timeout.load();
   if (waited < timeout) return {};
-  std::ranges::sort(ranks);
-  return concat(self, " timed out after ", timeout.count(), " ms waiting for ",
-                group_.namesOf(ranks), " across the network in ", title);
+  return concat(self, " timed out after ", timeout.count(), " ms waiting for ", names, " in ",
+                title);
 }
 
 bool Rail::progress() {

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
 
+from fsdp_backend._attempt import unused_store
 from fsdp_backend._gloo import create_gloo
 from fsdp_backend._native import native
 from fsdp_backend._process_group import ProcessGroupFSDP
@@ -103,6 +104,8 @@ def _is_for_nccl(options: object) -> bool:
 
 
 def _create(group: _Group, options: Options, nccl_options: Any) -> ProcessGroupFSDP:
+    store = unused_store(group.store, group.rank, group.size, group.timeout)
+    group = dataclasses.replace(group, store=store)
     group.describe_in(options)
     has_gpu = dist.is_nccl_available() and torch.cuda.device_count() > 0
     nccl = _create_nccl(group, nccl_options) if has_gpu else None

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import _DistributedBackendOptions
@@ -26,7 +27,8 @@ def _create(request: _DistributedBackendOptions, pg_options: object) -> ProcessG
 def _finish_host_calls(pid: int) -> None:
     """A thread that needs the GIL while Python shuts down would abort the process."""
     if os.getpid() == pid:  # a forked child has none of our threads
-        native.await_host_calls()
+        # Python has set this if it is ending on an uncaught exception.
+        native.await_host_calls(hasattr(sys, "last_value"))
         native.stop_reading_stacks()
 
 

@@ -40,6 +40,20 @@ def _set_timeout(original: _Function, timeout: timedelta, group: Any = None) -> 
     return backend.set_timeout(timeout)
 
 
+def _abort(original: _Function, group: Any = None) -> Any:
+    """Aborts that NCCL does not get together can wait for each other."""
+    everything = dist.is_initialized() and group in (None, dist.GroupMember.WORLD)
+    backend = _backend_if_ours(None) if everything else None
+    nccl: Any = None if backend is None else backend._nccl
+    if not hasattr(nccl, "_group_start"):
+        return original(group)
+    nccl._group_start()
+    try:
+        return original(group)
+    finally:
+        nccl._group_end()
+
+
 def _monitored_barrier(
     original: _Function, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
 ) -> Any:
@@ -105,6 +119,7 @@ def patch_torch() -> None:
         ([c10d], "_get_split_source", _split_source),
         ([c10d], "_get_default_timeout", _default_timeout),
         ([c10d], "_set_pg_timeout", _set_timeout),
+        ([c10d], "_abort_process_group", _abort),
         ([c10d, dist], "monitored_barrier", _monitored_barrier),
         ([differentiable._AllGatherBase], "backward", _all_gather_base_backward),
         ([ShardedTensor], "_get_preferred_device", _preferred_device),

@@ -126,7 +126,7 @@ def test_the_check_over_gloo_does_not_wait_for_ever(rank, ending):
         if ending == "abort":
             time.sleep(0.1)  # lets it begin to wait
             member.group.abort()
-        with pytest.raises(RuntimeError, match="aborted" if ending == "abort" else "Timed out"):
+        with pytest.raises(RuntimeError, match="aborted" if ending == "abort" else "timed out"):
             work.wait()
     rank.process.meet("given up")
 

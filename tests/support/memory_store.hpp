@@ -15,6 +15,11 @@ class MemoryStore : public KeyValueStore {
     values_[key] = value;
   }
 
+  std::string setIfAbsent(const std::string& key, const std::string& value) override {
+    const std::lock_guard lock(mutex_);
+    return values_.try_emplace(key, value).first->second;
+  }
+
   std::optional<std::string> find(const std::string& key) override {
     const std::lock_guard lock(mutex_);
     const auto found = values_.find(key);

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import types
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -78,6 +79,16 @@ def _add_hooks(module: nn.Module, group: dist.ProcessGroup | None) -> None:
             error = sys.exc_info()
             scope.__exit__(*((None, None, None) if error[1] is earlier else error))
 
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        depth = len(scopes)
+        try:
+            return type(module)._call_impl(module, *args, **kwargs)
+        finally:
+            # Not even `always_call` runs a hook after KeyboardInterrupt or SystemExit.
+            if len(scopes) > depth:
+                leave(module, None, None)
+
+    module._call_impl = types.MethodType(call, module)  # type: ignore[method-assign]
     module.register_forward_pre_hook(enter, prepend=True)
     module.register_forward_hook(leave, always_call=True)
 

@@ -237,6 +237,20 @@ TEST(DeviceFailure, ARankAborts) {
   });
 }
 
+TEST(DeviceFailure, NoStreamIsReleasedBeforeEveryRankHasHandledIt) {
+  runFailing([](DeviceRank& rank) {
+    const auto jobs = callWithoutTheOddRank(rank);
+    if (rank.rank == kOddRank) rank.channel->board().fail("the cause");
+    if (rank.rank == 0) {
+      EXPECT_TRUE(rank.failed.awaitOnHost());
+      rank.failureHandled.pass();
+      // Rank 1 is slow to handle it. This gives a stream that was wrongly released time to show it.
+      std::this_thread::sleep_for(std::chrono::milliseconds(400));
+    }
+    expectFailure(rank, jobs, "the cause");
+  });
+}
+
 TEST(DeviceFailure, ALaunchIsRefused) {
   runFailing([](DeviceRank& rank) {
     const std::string cause =

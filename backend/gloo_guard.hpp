@@ -1,0 +1,61 @@
+// Makes waits inside Gloo end as ours do: at an abort, Ctrl-C or any failure of the group, and with
+// an error that names the cause. Gloo's own cannot be ended, so each runs on a thread of its own.
+// A guard is a handle that may outlive its group. Any thread may call it.
+#pragma once
+
+#include "backend/torch.hpp"
+#include "coalescing/health/health.hpp"
+
+namespace fsdp {
+
+// Gloo's timeout for a wait that a guard times.
+constexpr std::chrono::milliseconds kUnlimited = std::chrono::years(100);
+
+class GlooGuard {
+ public:
+  using WhyStop = std::function<std::string()>;
+  struct Wait {
+    // It may be left behind, and so owns all that it uses.
+    std::function<void()> run;
+    // These are for a send or a receive.
+    std::string title{};
+    std::function<void()> cancel{};
+  };
+
+  GlooGuard(BackendPtr gloo, std::shared_ptr<Health> health, WhyStop whyStop);
+
+  const BackendPtr& gloo() const { return gloo_; }
+  // Throws GroupFailure, or an error of the call's arguments.
+  void run(Wait wait) const;
+
+  // While this lives, the functions below use the guard on this thread.
+  class Scope {
+   public:
+    explicit Scope(const GlooGuard* guard);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    const GlooGuard* outer_;
+  };
+
+ private:
+  BackendPtr gloo_;
+  std::shared_ptr<Health> health_;
+  WhyStop whyStop_;
+};
+
+// Within an engine's call. On CUDA they need no guard, as the host does not wait.
+void waitInStock(std::function<void()> wait);
+void awaitStock(const WorkPtr& work);
+
+// Collective. At a failure it closes Gloo's connections, which ends most waits at both their ends.
+std::shared_ptr<Health> makeHealth(const BackendPtr& gloo, std::shared_ptr<KeyValueStore> store);
+
+// Begins one of Gloo's sends or receives. `peer` is nothing for a receive from any rank.
+WorkPtr guardTransfer(const std::function<WorkPtr()>& begin, std::string_view name,
+                      std::optional<int> peer, const BackendPtr& gloo,
+                      const std::shared_ptr<Health>& health);
+
+}  // namespace fsdp

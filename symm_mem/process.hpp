@@ -1,0 +1,17 @@
+// Tells whether another rank's process has ended. Any thread may call these.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace fsdp {
+
+// Names this process to those that share its kernel and its PID namespace. Never zero.
+uint64_t thisProcess();
+// Whether this process can see the one that `thisProcess()` returned elsewhere.
+bool canWatch(uint64_t process);
+// "(process 12) has died", if it has. Nothing for one that cannot be watched.
+std::optional<std::string> deathOf(uint64_t process);
+
+}  // namespace fsdp

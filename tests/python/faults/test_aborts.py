@@ -1,0 +1,159 @@
+"""A rank that aborts, is interrupted or dies."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from faults import scenes as calls
+from faults.scenes import assert_lost, error_of, errors_of, group_in, on_host, scenes
+from fsdp_backend._process_group import ProcessGroupFSDP
+from harness import each, on_hosts, on_ranks
+from harness.errors import assert_mentions, naming_rank
+from harness.processes import describe
+
+pytestmark = on_host
+
+
+def abort_all(all_scenes):
+    time.sleep(0.2)  # lets them begin to wait
+    for member, *_ in all_scenes:
+        member.group.abort()
+
+
+@on_ranks(2)
+def test_an_abort_ends_every_wait_of_its_own_rank(rank):
+    all_scenes = scenes(rank, calls.WAITS)
+    if rank.index == 0:
+        for message in errors_of(all_scenes, lambda: abort_all(all_scenes)):
+            assert_mentions(message, "rank 0 aborted the group")
+        for member, *_ in all_scenes:
+            assert_lost(member, "rank 0 aborted the group")
+    calls.check_a_new_group_works(rank)
+
+
+def see_the_last_rank_abort(rank, all_scenes):
+    rank.process.meet("ready")
+    if rank.index == rank.size - 1:
+        abort_all(all_scenes)
+    else:
+        for message in errors_of(all_scenes):
+            assert_mentions(message, f"rank {rank.size - 1} aborted the group")
+    rank.process.meet("failed")
+
+
+@on_ranks(3)
+def test_an_abort_ends_every_wait_of_the_peers(rank):
+    see_the_last_rank_abort(rank, scenes(rank, calls.WAITS))
+
+
+@on_hosts("2x2", "4x1")
+def test_an_abort_reaches_other_nodes(rank):
+    see_the_last_rank_abort(rank, scenes(rank, (calls.all_reduce, calls.broadcast), ["used"]))
+
+
+def interrupt_once_waiting():
+    """The signal must find the main thread in the call, and so not running Python."""
+    main, seen = threading.main_thread().ident, None
+    while (frame := sys._current_frames()[main]) and seen != (frame, frame.f_lasti):
+        seen = frame, frame.f_lasti
+        time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+@on_ranks(2)
+def test_ctrl_c_ends_every_wait_and_tells_the_peers(rank):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    all_scenes = scenes(rank, calls.WAITS, ["used"])
+    all_scenes += scenes(rank, [calls.all_reduce, calls.awaited], ["new", "stock"])
+    for member, wait, label in all_scenes:
+        if rank.index == 0:
+            interrupter = threading.Thread(target=interrupt_once_waiting)
+            with pytest.raises(KeyboardInterrupt) as raised:
+                interrupter.start()
+                wait(member)
+            interrupter.join()
+            assert raised.value.__context__ is None, label
+        rank.process.meet(label)
+        assert_mentions(error_of(member, calls.barrier, label), "rank 0 was interrupted by Ctrl-C")
+
+
+@on_ranks(2)
+def test_a_programs_own_handler_runs_after_the_call(rank):
+    member, seen, tensor = group_in(rank, "used"), [], torch.tensor([rank.index + 1.0])
+    before = signal.signal(signal.SIGINT, lambda *_: seen.append(tensor.item()))
+
+    def interrupt_and_release():
+        interrupt_once_waiting()
+        time.sleep(0.2)  # a few of the wait's looks
+        rank.process.signal("interrupted")
+
+    if rank.index == 0:
+        threading.Thread(target=interrupt_and_release).start()
+    else:
+        rank.process.wait_for("interrupted", 0)
+    dist.all_reduce(tensor, group=member.group)
+    signal.signal(signal.SIGINT, before)
+    assert (tensor.item(), seen) == (3, [3] if rank.index == 0 else [])
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def large_broadcasts(member):
+    tensor = torch.ones(4 << 20)
+    while True:
+        dist.broadcast(tensor, group=member.group, group_src=member.size - 1)
+
+
+def lose_the_last_rank(rank, waits, states):
+    all_scenes = scenes(rank, [getattr(calls, name) for name in waits], states)
+    busy = (group_in(rank, states[-1]), large_broadcasts, "in the middle of a broadcast")
+    rank.process.meet("ready")
+    if rank.index == rank.size - 1:
+        threading.Timer(0.3, die).start()  # nearly all of the time is spent inside calls
+        large_broadcasts(busy[0])
+    messages = errors_of([*all_scenes, busy])
+    rank.process.destroy()
+    return messages
+
+
+@each("hosts", [None, (0, 0, 1, 1), (0, 1, 2, 3)])
+def test_a_killed_rank_is_named_in_every_wait(launcher, hosts):
+    waits = ["all_reduce", "broadcast", "barrier", "send", "recv"]
+    if hosts is None:
+        waits += ["register", "monitored_barrier", "scatter_activations"]
+    arguments = {"waits": waits, "states": calls.STATES if hosts is None else ["new", "used"]}
+    size = len(hosts) if hosts else 3
+    with launcher.fresh(size, hosts=hosts) as ranks:
+        outcomes = ranks.attempt(lose_the_last_rank, arguments=arguments, seconds=60)
+    for outcome in outcomes[:-1]:
+        assert outcome.state == "returned", describe(outcomes)
+        for message in outcome.detail:
+            assert_mentions(
+                message, naming_rank(size - 1), "" if hosts else "died|monitoredBarrier"
+            )
+
+
+@on_ranks(1, backend=None)
+def test_aborting_all_groups_aborts_their_nccl_together(rank):
+    rank.process.init()
+    groups = [dist.group.WORLD, dist.new_group()]
+    backends = [group._get_backend(torch.device("cpu")) for group in groups]
+    nccl, failed = mock.Mock(), []
+
+    def note():
+        failed.append([backend.get_error().name != "SUCCESS" for backend in backends])
+
+    nccl._group_start.side_effect = nccl._group_end.side_effect = note
+    with mock.patch.object(ProcessGroupFSDP, "_nccl", nccl):
+        c10d._abort_process_group()
+    assert failed == [[False, False], [True, True]]
