@@ -21,6 +21,7 @@ void runBody(const std::function<void()>& body) {
   // As for any collective, neither autograd nor a dispatch mode sees the tensor operations inside.
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
   const c10::impl::ExcludeDispatchKeyGuard belowModes(c10::python_ks);
+  postponeInterrupts();
   try {
     body();
   } catch (const CallRejected& error) {

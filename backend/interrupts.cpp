@@ -11,6 +11,7 @@ constexpr const char* kInterrupted = "was interrupted by Ctrl-C";
 
 // What has befallen every thread, if anything.
 std::atomic<const char*> fateOfAll{nullptr};
+thread_local Clock::time_point nextLook;
 
 }  // namespace
 
@@ -19,7 +20,13 @@ InterruptHooks& interruptHooks() {
   return hooks;
 }
 
+void postponeInterrupts() {
+  nextLook = Clock::now() + kInterruptInterval / 2;
+}
+
 void noticeInterrupt(Health& health) {
+  if (Clock::now() < nextLook) return;
+  postponeInterrupts();
   const char* fate = fateOfAll;
   if (fate == nullptr && interruptHooks().isPending()) fate = kInterrupted;
   if (fate != nullptr) health.fail(concat("rank ", health.rank(), ' ', fate));

@@ -18,6 +18,8 @@ InterruptHooks& interruptHooks();
 // How often a wait looks for one.
 constexpr std::chrono::milliseconds kInterruptInterval{50};
 
+// Looking takes the GIL, so a thread does not look until some time after this, or its last look.
+void postponeInterrupts();
 // Fails the group if this thread has been interrupted, as its peers depend on the call.
 void noticeInterrupt(Health& health);
 // That, and then Health::whyStop.
