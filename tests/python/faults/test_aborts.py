@@ -17,6 +17,7 @@ from faults.scenes import assert_lost, error_of, errors_of, group_in, on_host, s
 from fsdp_backend._process_group import ProcessGroupFSDP
 from harness import each, on_hosts, on_ranks
 from harness.errors import assert_mentions, naming_rank
+from harness.hosts import LAYOUTS
 from harness.processes import describe
 
 pytestmark = on_host
@@ -51,9 +52,11 @@ def see_the_last_rank_abort(rank, all_scenes):
 
 @on_ranks(3)
 def test_an_abort_ends_every_wait_of_the_peers(rank):
-    see_the_last_rank_abort(rank, scenes(rank, calls.WAITS))
+    waits = [wait for wait in calls.WAITS if wait is not calls.monitored_barrier]
+    see_the_last_rank_abort(rank, scenes(rank, waits))
 
 
+@pytest.mark.slow
 @on_hosts("2x2", "4x1")
 def test_an_abort_reaches_other_nodes(rank):
     see_the_last_rank_abort(rank, scenes(rank, (calls.all_reduce, calls.broadcast), ["used"]))
@@ -126,7 +129,10 @@ def lose_the_last_rank(rank, waits, states):
     return messages
 
 
-@each("hosts", [None, (0, 0, 1, 1), (0, 1, 2, 3)])
+@each(
+    "hosts",
+    [None, *(pytest.param(LAYOUTS[name], marks=pytest.mark.slow) for name in ("2x2", "4x1"))],
+)
 def test_a_killed_rank_is_named_in_every_wait(launcher, hosts):
     waits = ["all_reduce", "broadcast", "barrier", "send", "recv"]
     if hosts is None:

@@ -36,6 +36,7 @@ def test_every_collective_names_the_rank_that_never_called(rank):
     calls.check_a_new_group_works(rank)
 
 
+@pytest.mark.slow
 @on_hosts("2x2", "4x1", "3+1")
 def test_across_nodes_only_that_rank_is_named(rank):
     waits = (calls.all_reduce, calls.broadcast, calls.all_to_all)
