@@ -17,7 +17,7 @@ from fsdp_backend import _creation
 from fsdp_backend._gloo import LARGEST_FULL_MESH
 from harness import each, on_hosts, on_ranks, surface
 from harness.calls import check_group_works
-from harness.errors import assert_mentions
+from harness.errors import assert_mentions, naming_rank
 from harness.hosts import LAYOUTS
 
 pytestmark = pytest.mark.host_only("about Gloo and the store")
@@ -195,3 +195,36 @@ def test_a_rank_that_does_not_make_the_group_is_named(rank):
                 "fsdp", store=store, rank=rank.index, world_size=6, timeout=timedelta(seconds=2)
             )
     rank.process.meet("given up")
+
+
+def miss_the_opposite_rank(rank, call, missing):
+    """Ranks 0 and 3 are not connected. Gloo alone could wait for five times the group's timeout."""
+    group = rank.in_new_group(path="stock").group
+    caller, tensor, message = 3 - missing, torch.zeros(1), None
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2), group)
+    calls = {
+        "gather": lambda: dist.gather(
+            tensor, [tensor] * 6 if rank.index == caller else None, caller, group
+        ),
+        "monitored_barrier": lambda: dist.monitored_barrier(group),
+        "recv": lambda: dist.recv(tensor, missing, group),
+    }
+    if rank.index == caller or (rank.index != missing and call != "recv"):
+        with pytest.raises(RuntimeError) as error:
+            calls[call]()
+        message = str(error.value)
+    rank.process.meet("given up")
+    return message
+
+
+# Which of the two waits for the other to connect depends on their ports, so try both ways.
+@each("missing", [3, pytest.param(0, marks=pytest.mark.slow)])
+@each(
+    "call",
+    ["monitored_barrier", *(pytest.param(c, marks=pytest.mark.slow) for c in ("gather", "recv"))],
+)
+def test_a_missing_rank_that_is_not_connected_is_named(launcher, call, missing):
+    with launcher.fresh(6, env=LAZY) as ranks:
+        messages = ranks.run(miss_the_opposite_rank, arguments={"call": call, "missing": missing})
+        assert_mentions(messages[3 - missing], naming_rank(missing))
+        ranks.leave()
