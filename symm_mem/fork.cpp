@@ -2,22 +2,29 @@
 
 #include <sys/mman.h>
 
+#include <tuple>
+
 namespace fsdp {
 namespace {
 
 class Unshared : public Mapping {
  public:
   Unshared(std::unique_ptr<Mapping> shared, int file, int flags)
-      : shared_(std::move(shared)), onFork_([this, file, flags] {
-          const Mapping* parents = shared_.release();
-          mmap(parents->data(), parents->bytes(), PROT_READ | PROT_WRITE,
-               MAP_FIXED | MAP_PRIVATE | MAP_NORESERVE | flags, file, 0);
-        }) {
+      : shared_(std::move(shared)), onFork_([this, file, flags] { unshare(file, flags); }) {
     data_ = shared_->data();
     bytes_ = shared_->bytes();
   }
 
  private:
+  void unshare(int file, int flags) {
+    std::ignore = shared_.release();
+    flags |= MAP_FIXED | MAP_PRIVATE | MAP_NORESERVE;
+    // Better that the child crashes on a write than that it changes the rank's data.
+    if (mmap(data_, bytes_, PROT_READ | PROT_WRITE, flags, file, 0) == MAP_FAILED) {
+      mprotect(data_, bytes_, PROT_READ);
+    }
+  }
+
   std::unique_ptr<Mapping> shared_;
   OnFork onFork_;
 };
