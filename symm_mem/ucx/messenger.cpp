@@ -23,6 +23,8 @@ std::vector<UcxSetting> settingsForMessages() {
       {"NET_DEVICES", interfaces != nullptr ? interfaces : "all"},
       // Whoever reached our port could otherwise write to any address of the process.
       {"TCP_PUT_ENABLE", "n", false},
+      // A blocking connect to a host that does not answer would ignore timeouts and aborts.
+      {"TCP_CONN_NB", "y", false},
       // How soon an idle connection is seen to be closed.
       {"KEEPALIVE_INTERVAL", "1s", false}};
   std::erase_if(settings, [](const UcxSetting& setting) {
