@@ -1,5 +1,6 @@
 """What a rank saw. It is written line by line to the rank's log, and so outlives a kill."""
 
+import contextlib
 import json
 import os
 import time
@@ -16,8 +17,11 @@ def note(event, **facts):
 
 def seconds_without_a_core():
     """How long this process's threads have so far been ready to run, and kept waiting."""
-    threads = Path("/proc/self/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[1]) for thread in threads) / 1e9
+    nanoseconds = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            nanoseconds += int((thread / "schedstat").read_text().split()[1])
+    return nanoseconds / 1e9
 
 
 @dataclass

@@ -10,7 +10,7 @@ from chaos.plan import FATAL, OURS, SHORTAGES, SIGNALS, Fault
 NAMING_SECONDS = 2
 AT_ONCE_SECONDS = 0.5
 # Where a message says who was waiting, and not who was missing.
-_OBSERVER = r"rank \d+ (timed out|waited|was waiting|lost)"
+_OBSERVER = r"rank \d+ (timed out|waited|waits|lost|gave up)"
 _RANKS = r"\branks? ((?:\d+(?:, | and )?)+)"
 
 
@@ -144,6 +144,9 @@ def _check_naming(verdict, trial, rank, journal):
         cut_off = [node == nodes[trial.victim] for node in nodes]
         culprits = {peer for peer, side in enumerate(cut_off) if side != cut_off[rank]}
     for step, attempt in journal.errors.items():
+        # The store is a file, so ranks on both sides of a cut answer the roll call.
+        if trial.fault is Fault.CUT and "a fault in the network" in attempt.error:
+            continue
         # A mismatch lists all ranks, so the culprit must stand apart from the rest.
         if not any(ranks <= culprits for ranks in accused_in(attempt.error)):
             verdict.add(Check.CULPRIT, rank, f"step {step}: {attempt.error}")
