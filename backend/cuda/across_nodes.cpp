@@ -8,7 +8,7 @@ namespace fsdp {
 namespace {
 
 // Four of the shortest legs. A rank's tensors grow with the group, to 7 MB each at 16,384 ranks.
-constexpr int64_t kSelfTestElements = 101;
+constexpr int64_t kNetworkTestElements = 101;
 
 }  // namespace
 
@@ -43,7 +43,7 @@ size_t CudaEngine::openNetwork() {
 
 std::string CudaEngine::testNetwork() {
   network_->setShortestLegs(true);
-  std::string fault = testWith(kSelfTestElements);
+  std::string fault = testWith(kNetworkTestElements);
   network_->setShortestLegs(false);
   return fault;
 }
@@ -61,9 +61,9 @@ std::optional<std::string> CudaEngine::whyNotThis(const Request& request) {
 }
 
 std::string CudaEngine::whyCutOff() {
-  const std::lock_guard lock(railMutex_);
-  if (!rail_ || !rail_->hasFailed()) return {};
-  return concat("the NCCL of rank ", group_.rank, " has lost the other nodes");
+  if (const std::lock_guard lock(railMutex_); !rail_ || !rail_->hasFailed()) return {};
+  group_.health->loseConnection({}, "NCCL failed between nodes");
+  return group_.health->failure();
 }
 
 void CudaEngine::abortRail() {

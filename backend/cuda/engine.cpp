@@ -216,7 +216,9 @@ void CudaEngine::onFailure(const std::string& message) {
 // Calls that are getting on may finish. If they stall later, a watchdog finds them.
 void CudaEngine::onGroupFailure(const std::string& message) {
   queue_.failure()->set(kFailed + message);
-  if (isOpening() || !group_.health->isStalled(Series::Device)) return;
+  // The opening may be waiting in NCCL for a peer that will not connect.
+  if (isOpening()) return abortRail();
+  if (!group_.health->isStalled(Series::Device)) return;
   failBoard(message);
   // NCCL's watchdog has timed out first, and ends the process once it has written its own record.
   if (!carriesUserCalls_ && stock_->getError() != c10d::ErrorType::SUCCESS) {

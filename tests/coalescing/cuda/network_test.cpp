@@ -158,7 +158,7 @@ TEST_P(Numbering, CallsFromAlternatingStreamsGiveTheTwoLevelResult) {
   halves.add(Scalar::F16, Scalar::F16, 3001).add(Scalar::BF16, Scalar::BF16, 3001);
   halves.shape.reduction = Reduction::Avg;
   halves.accumulate = true;
-  for (uint64_t seed = 100 * GetParam()[1]; scenarios.size() < 30; ++seed) {
+  for (uint64_t seed = uint64_t{100} * GetParam()[1]; scenarios.size() < 30; ++seed) {
     const Scenario scenario = randomScenario(seed, ranks, {8000, false});
     if (suitsTheRail(scenario)) scenarios.push_back(scenario);
   }
