@@ -142,11 +142,14 @@ void ProcessGroupFSDP::monitoredBarrier(const c10d::BarrierOptions& options, boo
   delegate("monitored_barrier", OpType::BARRIER, {}, {}, blocking(options),
            [waitAllRanks](auto& stock, const auto& chosen) {
              waitInStock([&stock, chosen, waitAllRanks] {
+               const auto start = Clock::now();
                try {
                  stock.monitoredBarrier(chosen, waitAllRanks);
                } catch (const c10::Error& error) {
-                 // Gloo has closed its connections. Only rank 0 knows who was missing.
-                 if (stock.getRank() == 0) throw GroupFailure(error.what_without_backtrace());
+                 // Gloo has closed its connections. Only rank 0 knows who was late.
+                 const bool timedOut = Clock::now() - start >= chosen.timeout * 9 / 10;
+                 if (stock.getRank() == 0 && timedOut)
+                   throw GroupFailure(error.what_without_backtrace());
                  throw std::runtime_error(error.what_without_backtrace());
                }
              });

@@ -37,6 +37,7 @@ void Attendance::noteAwaited(Series series, const std::string& awaited) {
   if (!entries.empty()) entries.front().call.awaited = awaited;
 }
 
+// Calls finish in order, so only the oldest is asked.
 void Attendance::dropFinished(std::deque<Entry>& entries) {
   while (!entries.empty() && entries.front().isOver && entries.front().isOver()) {
     entries.pop_front();

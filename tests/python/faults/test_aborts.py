@@ -52,8 +52,7 @@ def see_the_last_rank_abort(rank, all_scenes):
 
 @on_ranks(3)
 def test_an_abort_ends_every_wait_of_the_peers(rank):
-    waits = [wait for wait in calls.WAITS if wait is not calls.monitored_barrier]
-    see_the_last_rank_abort(rank, scenes(rank, waits))
+    see_the_last_rank_abort(rank, scenes(rank, calls.WAITS))
 
 
 @pytest.mark.slow
@@ -144,9 +143,7 @@ def test_a_killed_rank_is_named_in_every_wait(launcher, hosts):
     for outcome in outcomes[:-1]:
         assert outcome.state == "returned", describe(outcomes)
         for message in outcome.detail:
-            assert_mentions(
-                message, naming_rank(size - 1), "" if hosts else "died|monitoredBarrier"
-            )
+            assert_mentions(message, naming_rank(size - 1), "" if hosts else "has died")
 
 
 @on_ranks(1, backend=None)
