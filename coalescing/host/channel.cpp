@@ -2,6 +2,7 @@
 
 #include "coalescing/all_to_all.hpp"
 #include "coalescing/description.hpp"
+#include "coalescing/host/copy.hpp"
 #include "coalescing/host/mover.hpp"
 #include "symm_mem/error.hpp"
 
@@ -212,7 +213,10 @@ void HostChannel::runBatch(const Plan& plan, const Batch& batch, Route route, co
       headerOf(0).bypassForStaging};
   for (const Step& step : schedule.steps) {
     if (step.moves()) {
+      const bool movesOn = &step != &schedule.steps.back() && (&step + 1)->moves();
+      if (movesOn && mover.bypassForOutputs) mover.prepare(*(&step + 1));
       mover.run(step);
+      if (!movesOn) fenceBypassingStores();
     } else if (step.kind == StepKind::Signal) {
       headerOf(topology_.rank).flags[static_cast<size_t>(step.flag)].post(step.value);
     } else {

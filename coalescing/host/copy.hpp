@@ -14,17 +14,27 @@
 namespace fsdp {
 
 constexpr size_t kCacheLineBytes = 64;
+constexpr size_t kReadAheadBytes = 2048;
+
+inline void prefetch(const std::byte* first, size_t bytes) {
+  for (size_t line = 0; line < bytes; line += kCacheLineBytes) __builtin_prefetch(first + line);
+}
 
 // For a loop that now reads `bytes` of the `left` that it has from here. The processor's own
 // prefetching stops at the end of each page.
 inline void readAhead(const void* here, size_t bytes, size_t left) {
-  constexpr size_t kDistance = 2048;
-  if (left < kDistance + bytes) return;
-  for (size_t line = 0; line < bytes; line += kCacheLineBytes) {
-    __builtin_prefetch(static_cast<const std::byte*>(here) + kDistance + line);
-  }
+  if (left < kReadAheadBytes + bytes) return;
+  prefetch(static_cast<const std::byte*>(here) + kReadAheadBytes, bytes);
 }
 
+// Stores that bypass the cache are ordered before a later signal only by this. It waits for them.
+inline void fenceBypassingStores() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
+// Other threads may see the result only after fenceBypassingStores().
 inline void copyPastCache(std::byte* to, const std::byte* from, size_t bytes) {
   size_t done = 0;
 #ifdef __x86_64__
@@ -37,8 +47,6 @@ inline void copyPastCache(std::byte* to, const std::byte* from, size_t bytes) {
                        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done + part)));
     }
   }
-  // Such stores are otherwise not ordered before a later signal.
-  _mm_sfence();
 #endif
   std::memcpy(to + done, from + done, bytes - done);
 }

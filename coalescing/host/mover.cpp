@@ -8,10 +8,33 @@
 namespace fsdp {
 namespace {
 
-// Shorter runs would not repay the fence that follows them.
-constexpr size_t kLeastBypassBytes = 16 << 10;
+// Shorter runs would not repay their ends, which are parts of lines.
+constexpr size_t kLeastBypassBytes = 2 << 10;
 
 }  // namespace
+
+std::byte* HostMover::addressOf(const Step& step, const Place& place, uint64_t index) const {
+  std::byte* base = place.buffer == kStaging
+                        ? staging[place.rank]
+                        : buffers[place.rank * kMaxBatchBuffers + place.buffer];
+  return base + place.offset +
+         (place.strided ? step.stridedIndex(index) : index) * sizeOf(place.type);
+}
+
+void HostMover::prepare(const Step& step) const {
+  for (int source = 0; source < (step.kind == StepKind::Reduce ? reduction.sources : 1); ++source) {
+    const Place place = step.source(source);
+    if (place.buffer == kStaging) continue;  // a peer may still be writing it
+    const size_t bytes = step.contiguousFrom(0) * sizeOf(place.type);
+    prefetch(addressOf(step, place, 0), std::min(bytes, kReadAheadBytes));
+  }
+  // A tail is written through the cache, and its miss would hold up all the stores behind it.
+  const std::byte* first = addressOf(step, step.to, 0);
+  const size_t bytes = step.contiguousFrom(0) * sizeOf(step.to.type);
+  if (step.to.buffer != kStaging && bytes >= kLeastBypassBytes) {
+    prefetch(first + bytes - 1 - kCacheLineBytes, 2 * kCacheLineBytes);
+  }
+}
 
 void HostMover::run(const Step& step) const {
   const bool reduces = step.kind == StepKind::Reduce;
@@ -23,13 +46,7 @@ void HostMover::run(const Step& step) const {
 
   for (uint64_t index = 0; index < step.count;) {
     uint64_t count = step.contiguousFrom(index);
-    const uint64_t stridedIndex = step.stridedIndex(index);
-    const auto address = [&](const Place& place) {
-      std::byte* base = place.buffer == kStaging
-                            ? staging[place.rank]
-                            : buffers[place.rank * kMaxBatchBuffers + place.buffer];
-      return base + place.offset + (place.strided ? stridedIndex : index) * sizeOf(place.type);
-    };
+    const auto address = [&](const Place& place) { return addressOf(step, place, index); };
     std::byte* to = address(step.to);
     const size_t bytes = count * sizeOf(step.to.type);
     const bool bypass = (step.to.buffer == kStaging ? bypassForStaging : bypassForOutputs) &&

@@ -10,7 +10,12 @@ namespace fsdp {
 
 // Views of what the steps name. The caller owns it all.
 struct HostMover {
+  // Other threads may see the result only after fenceBypassingStores().
   void run(const Step& step) const;
+  // Asks for the first bytes that the step will read from users' buffers, and the last it will
+  // write.
+  void prepare(const Step& step) const;
+  std::byte* addressOf(const Step& step, const Place& place, uint64_t index) const;
 
   std::span<std::byte* const> staging;  // by rank
   std::span<std::byte* const> buffers;  // by rank, kMaxBatchBuffers each

@@ -12,7 +12,7 @@ struct HostRun {
   const std::byte* const* sources;
   Scalar sourceType;
   uint64_t count;
-  bool bypassCache = false;  // a hint, for an output too large to stay there
+  bool bypassCache = false;  // a hint, after which the caller owes a fenceBypassingStores()
 };
 
 // Uses the fastest kernel that this processor has.

@@ -174,8 +174,6 @@ FSDP_AVX2 void reduceVectors(const HostRun run, const Arithmetic arithmetic, uin
       storePair(output, sum, bypassCache);
     }
   }
-  // Such stores are otherwise not ordered before a later signal.
-  if (bypassCache) _mm_sfence();
 }
 
 template <class From, class To>
