@@ -6,14 +6,17 @@ import io
 import json
 import runpy
 import sys
+from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import fsdp_backend as fb
-from fsdp_backend.bench import advice, plot
+from fsdp_backend.bench import advice, nccl_windows, plot
 from fsdp_backend.bench.measurement import Case, Comparison, compare
+from fsdp_backend.bench.ops import OPS
 from fsdp_backend.bench.progress import progress
 from fsdp_backend.bench.results import Result, read_json, write_json
 from test_bench import ROW, run_on_two_ranks
@@ -72,6 +75,26 @@ def test_symmetric_buffers_face_the_better_of_nccls_two():
     assert rivals(2) == [3, 2]
     assert rivals(4) == [3, 3]
     assert rivals(4, right=False) == [3, 4]
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("nbytes", [192, 3 * MIB])
+def test_an_ops_buffers_fit_one_registered_window(op, nbytes):
+    # No GPU is needed for the order of NCCL's calls, or for where the buffers are.
+    nccl, group = mock.Mock(), mock.Mock(size=lambda: 3)
+    with (
+        mock.patch.object(nccl_windows, "unwrapped_backend", return_value=nccl),
+        mock.patch("torch.cuda") as cuda,
+        mock.patch("torch.distributed.get_backend", return_value="nccl"),
+        nccl_windows.window(group, nbytes, torch.float32, torch.device("cpu")) as allocate,
+    ):
+        buffers = []
+        OPS[op](group, nbytes // 4, lambda numel: buffers.append(allocate(numel)) or buffers[-1])
+        pool = cuda.MemPool.return_value
+        assert nccl.mock_calls == [mock.call.register_mem_pool(pool, symm=True)]
+    nccl.deregister_mem_pool.assert_called_once_with(pool)
+    assert len({buffer.untyped_storage().data_ptr() for buffer in buffers}) == 1
+    assert all(a.data_ptr() + a.nbytes <= b.data_ptr() for a, b in pairwise(buffers))
 
 
 def test_a_loss_ends_with_an_option_that_has_been_tried(tmp_path, pytestconfig):

@@ -62,7 +62,7 @@ def draw(path: Path, setup: str, results: list[Result]) -> None:
     axes[1, 0].set(ylabel="algorithm bandwidth, GB/s", ylim=(0, None))
     keys = [Line2D([], [], color=colour, label=name) for name, colour in colours.items()]
     keys += [Line2D([], [], color="gray", ls=line, label=dtype) for dtype, line in lines.items()]
-    figure.legend(handles=keys, loc="outside lower center", ncols=2 * len(ops) + 2, frameon=False)
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(ops) + 2, frameon=False)
     figure.savefig(path)
 
 
