@@ -56,7 +56,7 @@ List shapesOf(const Side& side) {
 
 // torchfrtrace takes a cast for a mismatch, unless both sides name both dtypes.
 List dtypesOf(const Side& side, const Side& other) {
-  auto dtypes = side.dtypes;
+  std::vector<at::ScalarType> dtypes(side.dtypes.begin(), side.dtypes.end());
   for (const at::ScalarType dtype : other.dtypes) {
     if (!side.dtypes.empty() && std::ranges::count(dtypes, dtype) == 0) dtypes.push_back(dtype);
   }
