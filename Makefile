@@ -123,15 +123,19 @@ CLANG_TIDY ?= clang-tidy-22
 MPI_INCLUDE ?=
 TIDY_FILES = $(filter-out $(if $(MPI_INCLUDE),,benchmarks/host/world.cpp),$(CPP_FILES))
 
+# clang-tidy takes files together as the compiler does, and then those that are in no such unit.
 lint: $(VENV)/ready
 	@$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DFSDP_TESTS=ON \
-		-DFSDP_BENCHMARKS=ON -DFSDP_UNITY_TESTS=OFF -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
+		-DFSDP_BENCHMARKS=ON \
 		-DCMAKE_CUDA_ARCHITECTURES=90 -DPython_EXECUTABLE=$(BIN)/python
-	@echo $(filter %.cpp,$(TIDY_FILES)) | xargs -n 1 -P $$(nproc) $(CLANG_TIDY) --quiet -p build/lint \
+	@units=$$(grep -o '/[^" ]*/Unity/[^" ]*\.cxx' build/lint/compile_commands.json | grep "^$(CURDIR)/" | sort -u); \
+	{ echo $$units; for file in $(filter %.cpp,$(TIDY_FILES)); do \
+		grep -q "$(CURDIR)/$$file" $$units || echo $$file; done; } | \
+	xargs -n 1 -P $$(nproc) $(CLANG_TIDY) --quiet --config-file=.clang-tidy -p build/lint \
 		$(addprefix --extra-arg=-isystem,$(abspath $(MPI_INCLUDE)))
 	$(CLANG_TIDY) --quiet $(filter %.cu,$(CPP_FILES)) -- -std=c++20 -I. --cuda-host-only \
 		--cuda-path=$(dir $(shell command -v nvcc)).. -Wno-unknown-cuda-version

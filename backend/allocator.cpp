@@ -1,7 +1,5 @@
 #include "backend/allocator.hpp"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <bit>
 
 #include "backend/cuda/gpu.hpp"
@@ -20,8 +18,7 @@ class PoolAllocator final : public c10::Allocator {
   // Throws Unavailable.
   c10::DataPtr allocateSymmetric(size_t bytes) const {
     if (bytes == 0) return {nullptr, device_};
-    if (device_.is_cuda() &&
-        isCapturing(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device_))) {
+    if (device_.is_cuda() && isCapturing(currentStreamOn(device_))) {
       throw Unavailable("a CUDA graph is being captured");
     }
     Pool& pool = poolOn(device_);

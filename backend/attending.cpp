@@ -8,15 +8,13 @@
 namespace fsdp {
 namespace {
 
-using Kind = Turn::Kind;
-
 // Lets a monitored barrier's own message come first.
 constexpr std::chrono::seconds kMonitoredMargin{1};
 
 Description describe(const Turn& turn) {
   // An all-to-all's shares may be of any size.
   return turn.describe ? turn.describe()
-                       : Description{std::string(turn.name), turn.kind == Kind::AllToAll};
+                       : Description{std::string(turn.name), turn.kind == Turn::Kind::AllToAll};
 }
 
 }  // namespace
@@ -30,7 +28,7 @@ void Engine::attend(const Turn& turn, c10::function_ref<void()> body) {
   try {
     health.throwIfFailed();
     if (group_.size == 1) return body();
-    if (turn.kind < Kind::Delegated && !hasTriedToOpen() &&
+    if (turn.kind < Turn::Kind::Delegated && !hasTriedToOpen() &&
         group_.settings.path != PathChoice::Stock && !whyNotNow()) {
       openTogether(turn);
     }
@@ -63,18 +61,19 @@ void Engine::openTogether(const Turn& turn) {
 void Engine::attendOnHost(const Turn& turn, c10::function_ref<void()> body) {
   const uint64_t number = ++turns_;
   const bool covered = boardCoversGroup();
-  if (covered && (turn.kind == Kind::Ours || turn.kind == Kind::AllToAll)) return body();
+  if (covered && (turn.kind == Turn::Kind::Ours || turn.kind == Turn::Kind::AllToAll))
+    return body();
 
   const Description description = describe(turn);
-  const bool delegated = turn.kind == Kind::Delegated;
+  const bool delegated = turn.kind == Turn::Kind::Delegated;
   // The board names a missing rank sooner than a roll call.
   if (delegated && covered) announce(turn.name, description.text);
-  const bool onGloo = !channel_ || turn.kind != Kind::Ours;
+  const bool onGloo = !channel_ || turn.kind != Turn::Kind::Ours;
   beginTurn(turn, number, description.text, onGloo);
   const auto end = c10::make_scope_exit([&] { group_.health->end(Series::Host, number); });
   if (delegated && !covered && channel_) announce(turn.name, description.text);
   // A monitored barrier has a message of its own for ranks that do not come.
-  if (!channel_ && turn.kind != Kind::MonitoredBarrier) {
+  if (!channel_ && turn.kind != Turn::Kind::MonitoredBarrier) {
     compareOverGloo(description.text + description.onStock);
   }
   body();
@@ -89,11 +88,11 @@ void Engine::attendOnHost(const Turn& turn, c10::function_ref<void()> body) {
 
 void Engine::attendOnDevice(const Turn& turn, c10::function_ref<void()> body) {
   // The watchdog compares the rest, but does not see a peer that is in one of NCCL's calls.
-  const bool nameSuffices = boardCoversGroup() && turn.kind != Kind::Delegated;
-  const bool onNccl = !channel_ || turn.kind == Kind::Delegated;
+  const bool nameSuffices = boardCoversGroup() && turn.kind != Turn::Kind::Delegated;
+  const bool onNccl = !channel_ || turn.kind == Turn::Kind::Delegated;
   const uint64_t number = ++turns_;
   beginTurn(turn, number, nameSuffices ? std::string(turn.name) : describe(turn).text,
-            onNccl && !turn.isRooted && turn.kind != Kind::AllToAll);
+            onNccl && !turn.isRooted && turn.kind != Turn::Kind::AllToAll);
   Attendance::IsOver isOver;
   const auto end =
       c10::make_scope_exit([&] { group_.health->end(Series::Device, number, std::move(isOver)); });
@@ -105,7 +104,7 @@ void Engine::beginTurn(const Turn& turn, uint64_t number, std::string descriptio
                        bool needsEveryone) {
   OpenCall call{series(), number, std::move(description), {}, needsEveryone};
   if (device_.is_cpu() && turn.timeout > kNoTimeout) call.timeout = turn.timeout;
-  if (turn.kind == Kind::MonitoredBarrier) {
+  if (turn.kind == Turn::Kind::MonitoredBarrier) {
     call.timeout = group_.rank == 0 ? std::optional(turn.timeout + kMonitoredMargin) : std::nullopt;
   }
   group_.health->begin(std::move(call));

@@ -1,6 +1,5 @@
 // The calls that the stock backends make for us. Collectives take their turn among ours.
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "backend/process_group.hpp"
 #include "backend/stock_path.hpp"
@@ -15,7 +14,7 @@ std::optional<c10::Stream> currentStreamIfGpuInUse() {
   const auto& cuda = at::detail::getCUDAHooks();
   const c10::DeviceIndex index = cuda.getCurrentDevice();
   if (!cuda.hasPrimaryContext(index)) return std::nullopt;
-  return c10::impl::VirtualGuardImpl(at::kCUDA).getStream({at::kCUDA, index});
+  return currentStreamOn({at::kCUDA, index});
 }
 
 }  // namespace
@@ -111,7 +110,7 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
     ++collectives_;
     if (!options.asyncOp) hostEngine_->drain();
     for (const auto& event : gpuWork) {
-      event->block(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(cuda->device()));
+      event->block(currentStreamOn(cuda->device()));
     }
     group_.report.countCall("barrier", Report::kStock, 0);
     if (cuda == nullptr) {

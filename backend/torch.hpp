@@ -7,6 +7,7 @@
 #include <ATen/ATen.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -18,6 +19,20 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 using Tensors = std::vector<at::Tensor>;
 using PremulFactor = c10d::NCCLPreMulSumSupplement;
+
+inline c10::Stream currentStreamOn(at::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+// Later releases of PyTorch deprecate the first name that this flag had.
+template <class Flag = c10::EventFlag>
+constexpr Flag timingFlag() {
+  if constexpr (requires { Flag::TIMING; }) {
+    return Flag::TIMING;
+  } else {
+    return Flag::BACKEND_DEFAULT;
+  }
+}
 
 // A blocking call returns no Work on some backends and releases.
 inline void await(const WorkPtr& work) {

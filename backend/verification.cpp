@@ -1,7 +1,5 @@
 #include "backend/verification.hpp"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include "backend/comparison.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/lowering.hpp"
@@ -26,7 +24,7 @@ at::Tensor flat(const at::Tensor& tensor) {
   return tensor.resolve_conj().resolve_neg().contiguous().view(-1);
 }
 
-at::Tensor flatReal(const at::Tensor& tensor) {
+at::Tensor realScalars(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(flat(tensor)).view(-1) : flat(tensor);
 }
 
@@ -84,7 +82,7 @@ struct ItemCheck {
     const at::ScalarType sumType =
         at::toRealValueType(sumTypeOf(before.full[0].scalar_type(), output.scalar_type()));
     const Tensors slices = slicesOfInput();
-    const at::Tensor ours = flatReal(output);
+    const at::Tensor ours = realScalars(output);
     int64_t longest = 0;
     for (const at::Tensor& slice : slices) longest = std::max(longest, slice.numel());
 
@@ -115,7 +113,7 @@ struct ItemCheck {
       slices = whole.chunk(stock.getSize(), before.dim.value_or(0));
       slices.resize(stock.getSize(), at::empty({0}, whole.options()));
     }
-    for (at::Tensor& slice : slices) slice = flatReal(slice);
+    for (at::Tensor& slice : slices) slice = realScalars(slice);
     return slices;
   }
 
@@ -142,7 +140,7 @@ struct ItemCheck {
     at::Tensor magnitude = totals[1] / divisor * std::abs(scale);
     if (call.accumulate) {
       const at::Tensor old =
-          flatReal(before.shard).slice(0, begin, begin + value.numel()).to(at::kDouble);
+          realScalars(before.shard).slice(0, begin, begin + value.numel()).to(at::kDouble);
       value += old;
       magnitude += finiteSize(old);
     }
@@ -188,8 +186,7 @@ void raiseIfAnyFound(const std::string& found, std::string_view name, at::Device
 }  // namespace
 
 bool canVerifyOn(at::Device device) {
-  return !device.is_cuda() ||
-         !isCapturing(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device));
+  return !device.is_cuda() || !isCapturing(currentStreamOn(device));
 }
 
 Verification::Verification(const Request& request, c10d::Backend& stock, int nodes)

@@ -2,14 +2,15 @@
 add_library(fsdp_coalescing STATIC
   all_gather.cpp all_reduce.cpp all_to_all.cpp channel.cpp description.cpp offer.cpp plan.cpp
   reduce_scatter.cpp schedule.cpp splits.cpp
+  cuda/channel.cpp cuda/copy_engines.cpp cuda/graphs.cpp cuda/parts.cpp cuda/tables.cpp
+  cuda/watchdog.cpp
   health/attendance.cpp health/health.cpp health/inquiry.cpp health/roll_call.cpp
   host/channel.cpp host/mover.cpp host/reduce.cpp host/reduce_avx2.cpp
-  network/host_network.cpp network/legs.cpp network/rail.cpp
-  cuda/channel.cpp cuda/copy_engines.cpp cuda/graphs.cpp cuda/tables.cpp cuda/watchdog.cpp)
-target_sources(fsdp_coalescing PRIVATE cuda/parts.cpp network/device_network.cpp)
+  network/device_network.cpp network/host_network.cpp network/legs.cpp network/rail.cpp)
 target_link_libraries(fsdp_coalescing PUBLIC fsdp_symm_mem)
 
 if(FSDP_HAS_CUDA)
   target_sources(fsdp_coalescing PRIVATE cuda/gpu_device.cpp cuda/launch.cu)
   target_compile_options(fsdp_coalescing PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>")
 endif()
+fsdp_compile_by_folder(fsdp_coalescing)

@@ -1,5 +1,6 @@
 # With torch's own pybind11, so that its types are ours too.
 Python_add_library(_C MODULE WITH_SOABI activation_bindings.cpp bindings.cpp)
+fsdp_compile_by_folder(_C)
 target_link_libraries(_C PRIVATE fsdp_c10d "${TORCH_ROOT}/lib/libtorch_python.so")
 # Our static CUDA runtime must not be mixed up with torch's.
 target_link_options(_C PRIVATE "LINKER:--exclude-libs,ALL")

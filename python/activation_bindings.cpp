@@ -10,7 +10,7 @@ using namespace activations;
 using namespace pybind11::literals;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-py::dict reportOf(ProcessGroupFSDP& backend) {
+py::dict usageOf(ProcessGroupFSDP& backend) {
   const auto keepers = [&] {
     const py::gil_scoped_release noGil;
     return backend.activations().tidy();
@@ -75,7 +75,7 @@ void bindActivations(py::module_& module) {
         backend.activations().end(keeper, completed);
       },
       WithoutGil());
-  module.def("activation_report", reportOf);
+  module.def("activation_report", usageOf);
 }
 
 }  // namespace fsdp

@@ -1,8 +1,8 @@
 add_library(fsdp_symm_mem STATIC
-  board.cpp descriptor_exchange.cpp host_provider.cpp host_signal.cpp memfd_provider.cpp
-  node.cpp
-  peer_pools.cpp pool.cpp process.cpp rendezvous.cpp symmetric_window.cpp cuda/vmm_provider.cpp)
-target_sources(fsdp_symm_mem PRIVATE fork.cpp scratch_directory.cpp ucx_guard.cpp)
+  board.cpp descriptor_exchange.cpp fork.cpp host_provider.cpp host_signal.cpp memfd_provider.cpp
+  node.cpp peer_pools.cpp pool.cpp process.cpp rendezvous.cpp scratch_directory.cpp
+  symmetric_window.cpp ucx_guard.cpp
+  cuda/vmm_provider.cpp)
 target_include_directories(fsdp_symm_mem PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(fsdp_symm_mem PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
@@ -18,3 +18,4 @@ if(FSDP_HAS_CUDA)
   target_sources(fsdp_symm_mem PRIVATE cuda/driver.cpp cuda/gpu_memory.cpp)
   target_include_directories(fsdp_symm_mem SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 endif()
+fsdp_compile_by_folder(fsdp_symm_mem)

@@ -10,11 +10,6 @@ namespace {
 
 constexpr std::chrono::microseconds kLongestPause{1000};
 
-Provider& hostMemory() {
-  static auto* provider = new MemfdProvider;
-  return *provider;
-}
-
 std::vector<int> ranksBefore(int64_t scope, const std::vector<int64_t>& latestByRank) {
   std::vector<int> ranks;
   for (int rank = 0; rank < std::ssize(latestByRank); ++rank) {
@@ -28,8 +23,8 @@ std::vector<int> ranksBefore(int64_t scope, const std::vector<int64_t>& latestBy
 Agreement::Agreement(Rendezvous& rendezvous, Listener& listener)
     : rendezvous_(rendezvous),
       listener_(listener),
-      mailbox_(hostMemory(), rendezvous),
-      board_(hostMemory(), rendezvous),
+      mailbox_(memfdProvider(), rendezvous),
+      board_(memfdProvider(), rendezvous),
       settledBy_(rendezvous.size()),
       leftBy_(rendezvous.size()) {}
 

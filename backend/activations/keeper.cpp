@@ -31,7 +31,7 @@ void Keeper::begin() {
 
 // A capture may neither query events nor leave work on another stream.
 bool Keeper::isInCapture() const {
-  return gpu_ && isCapturing(currentStream(*gpu_));
+  return gpu_ && isCapturing(currentStreamOn(*gpu_));
 }
 
 bool Keeper::canMove(const Candidate& candidate) {

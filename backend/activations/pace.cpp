@@ -20,7 +20,7 @@ void Pace::startLap(at::Device device, int64_t progress) {
   endLap();
   if (!device.is_cuda()) return;
   update();
-  const c10::Stream stream = currentStream(device);
+  const c10::Stream stream = currentStreamOn(device);
   lap_ = Lap{stream, progress, {Marker(stream, Marker::Kind::Timed)}};
 }
 

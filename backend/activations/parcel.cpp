@@ -47,7 +47,7 @@ bool Parcel::isWanted() const {
 
 void Parcel::fetch() {
   const at::Device device = home_.device();
-  home_ = currentStream(device);
+  home_ = currentStreamOn(device);
   const at::Tensor buffer = emptyBytes(lead_ + size(), device);
   const c10::Stream stream = copyStream(device, Direction::In);
   // Work that is still queued may use the memory that we have just been given.

@@ -1,7 +1,5 @@
 #include "backend/activations/shard_memory.hpp"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include "backend/allocator.hpp"
 #include "symm_mem/error.hpp"
 

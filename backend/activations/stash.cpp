@@ -7,12 +7,12 @@ namespace fsdp::activations {
 Stash::Stash(const at::Tensor& tensor, Meaning meaning, std::shared_ptr<Usage> usage)
     : usage_(std::move(usage)),
       meaning_(meaning),
-      stream_(currentStream(tensor.device())),
+      stream_(currentStreamOn(tensor.device())),
       source_(tensor.storage()) {}
 
 void Stash::cover(const at::Tensor& tensor) {
   // The memory may be another stream's, which knows neither of our copies nor that it goes early.
-  recordUse(source_, currentStream(device()));
+  recordUse(source_, currentStreamOn(device()));
   begin_ = std::min(begin_, tensor.storage_offset() * tensor.element_size());
   end_ = std::max(
       end_, static_cast<int64_t>(at::detail::computeStorageNbytes(
@@ -53,7 +53,7 @@ Stash::Contents Stash::contents() {
   }
   // A retained graph keeps this object, but should not keep the copy.
   restoredForAwaited_ = awaited > 0 ? storage : c10::Storage();
-  if (const c10::Stream current = currentStream(device()); current != stream_) {
+  if (const c10::Stream current = currentStreamOn(device()); current != stream_) {
     Marker(stream_).blockStream(current);
     recordUse(storage, current);
   }

@@ -1,23 +1,8 @@
 #include "backend/activations/streams.hpp"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <map>
 
 namespace fsdp::activations {
-namespace {
-
-// Later releases of PyTorch deprecate the first name that it had.
-template <class Flag = c10::EventFlag>
-constexpr Flag timingFlag() {
-  if constexpr (requires { Flag::TIMING; }) {
-    return Flag::TIMING;
-  } else {
-    return Flag::BACKEND_DEFAULT;
-  }
-}
-
-}  // namespace
 
 using c10::impl::VirtualGuardImpl;
 
@@ -40,12 +25,8 @@ double Marker::secondsSince(const Marker& start) const {
   return start.event_->elapsedTime(*event_) / 1000;
 }
 
-c10::Stream currentStream(at::Device device) {
-  return VirtualGuardImpl(device.type()).getStream(device);
-}
-
 c10::Stream copyStream(at::Device device, Direction direction) {
-  if (device.is_cpu()) return currentStream(device);
+  if (device.is_cpu()) return currentStreamOn(device);
   static std::mutex mutex;
   static auto* streams = new std::map<std::pair<c10::DeviceIndex, Direction>, c10::Stream>;
   const std::lock_guard lock(mutex);

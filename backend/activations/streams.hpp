@@ -27,7 +27,6 @@ class Marker {
 
 enum class Direction : uint8_t { Out, In };
 
-c10::Stream currentStream(at::Device device);
 // One per device and direction, for the life of the process.
 c10::Stream copyStream(at::Device device, Direction direction);
 // Tells the allocator not to reuse the storage, once freed, until `stream` has done what it has.

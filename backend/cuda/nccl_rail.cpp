@@ -1,7 +1,5 @@
 #include "backend/cuda/nccl_rail.hpp"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <numeric>
 
 #include "backend/cuda/gpu.hpp"

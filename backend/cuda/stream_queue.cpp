@@ -1,19 +1,10 @@
 #include "backend/cuda/stream_queue.hpp"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <thread>
 
 #include "backend/cuda/gpu.hpp"
 
 namespace fsdp {
-namespace {
-
-c10::Stream currentStreamOn(at::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
-}  // namespace
 
 void LateFailure::set(const std::string& message) {
   const std::lock_guard lock(mutex_);
