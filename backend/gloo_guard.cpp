@@ -1,13 +1,10 @@
 #include "backend/gloo_guard.hpp"
 
-#include <c10/util/ScopeExit.h>
-
 #include <future>
 #include <set>
 
 #include "backend/gloo_tree.hpp"
 #include "backend/interrupts.hpp"
-#include "backend/job.hpp"
 #include "symm_mem/error.hpp"
 #include "symm_mem/process.hpp"
 
@@ -49,80 +46,15 @@ void sever(c10d::Backend& gloo) {
   }
 }
 
-[[noreturn]] void loseConnection(c10d::Backend& gloo, Health& health, const std::string& title,
-                                 const std::exception& error) {
+}  // namespace
+
+void loseConnection(c10d::Backend& gloo, Health& health, const std::string& title,
+                    const std::exception& error) {
   // First, so that the ranks that wait for us come to the roll call too.
   sever(gloo);
   health.loseConnection(title, gistOf(error.what()));
   throw GroupFailure(health.failure());
 }
-
-std::string nameOf(std::optional<int> peer) {
-  return peer ? concat("rank ", *peer) : "any rank";
-}
-
-std::string titleOf(std::string_view name, std::optional<int> peer) {
-  return concat(name, " with ", nameOf(peer));
-}
-
-class Transfer : public c10d::Work {
- public:
-  Transfer(WorkPtr transfer, std::string_view name, std::optional<int> peer, BackendPtr gloo,
-           std::shared_ptr<Health> health)
-      : c10d::Work(gloo->getRank(), transfer->retrieveOpType()),
-        transfer_(std::move(transfer)),
-        name_(name),
-        peer_(peer),
-        gloo_(std::move(gloo)),
-        health_(std::move(health)) {}
-
-  int sourceRank() const override { return transfer_->sourceRank(); }
-  uint64_t getSequencenumber() const override { return transfer_->getSequencenumber(); }
-  FuturePtr getFutureResult() override { return transfer_->getFutureResult(); }
-  void abort() override { transfer_->abort(); }
-
-  bool wait(std::chrono::milliseconds timeout) override {
-    // A second wait in Gloo would never return.
-    if (isCompleted()) return c10d::Work::wait(kNoTimeout);
-    const auto arrived = std::make_shared<bool>(false);
-    try {
-      preferInterrupt([&] { runBody([&] { awaitInGloo(timeout, arrived); }); });
-    } catch (const c10::Error&) {
-      finishAndThrow(std::current_exception());
-    }
-    if (!*arrived) return false;
-    finish();
-    return c10d::Work::wait(kNoTimeout);
-  }
-
- private:
-  void awaitInGloo(std::chrono::milliseconds timeout, const std::shared_ptr<bool>& arrived) {
-    const auto whyStopNow = [&, start = Clock::now()] {
-      const auto limit = timeout > kNoTimeout ? timeout : health_->timeout();
-      if (std::chrono::floor<std::chrono::milliseconds>(Clock::now() - start) >= limit) {
-        health_->fail(concat("rank ", rank_, " timed out after ", limit.count(), " ms waiting for ",
-                             nameOf(peer_), " in ", name_));
-      }
-      noticeInterrupt(*health_);
-      return health_->failure();
-    };
-    static std::atomic<uint64_t> waits{0};
-    const uint64_t number = ++waits;
-    health_->begin({Series::Transfers, number, titleOf(name_, peer_), kUnlimited, false, peer_});
-    const auto end = c10::make_scope_exit([&] { health_->end(Series::Transfers, number); });
-    GlooGuard(gloo_, health_, whyStopNow)
-        .run({[transfer = transfer_, arrived] { *arrived = transfer->wait(kUnlimited); },
-              titleOf(name_, peer_), [&] { transfer_->abort(); }});
-  }
-
-  const WorkPtr transfer_;
-  const std::string_view name_;
-  const std::optional<int> peer_;
-  const BackendPtr gloo_;
-  const std::shared_ptr<Health> health_;
-};
-
-}  // namespace
 
 GlooGuard::GlooGuard(BackendPtr gloo, std::shared_ptr<Health> health, WhyStop whyStop)
     : gloo_(std::move(gloo)), health_(std::move(health)), whyStop_(std::move(whyStop)) {}
@@ -189,18 +121,6 @@ std::shared_ptr<Health> makeHealth(const BackendPtr& gloo, std::shared_ptr<KeyVa
   auto health = std::make_shared<Health>(std::move(setup));
   health->listen(gloo.get(), [gloo](const std::string&) { sever(*gloo); });
   return health;
-}
-
-WorkPtr guardTransfer(const std::function<WorkPtr()>& begin, std::string_view name,
-                      std::optional<int> peer, const BackendPtr& gloo,
-                      const std::shared_ptr<Health>& health) {
-  WorkPtr transfer;
-  try {
-    transfer = begin();
-  } catch (const std::runtime_error& error) {
-    runBody([&] { loseConnection(*gloo, *health, titleOf(name, peer), error); });
-  }
-  return c10::make_intrusive<Transfer>(std::move(transfer), name, peer, gloo, health);
 }
 
 }  // namespace fsdp

@@ -53,6 +53,10 @@ void awaitStock(const WorkPtr& work);
 // Collective. At a failure it closes Gloo's connections, which ends most waits at both their ends.
 std::shared_ptr<Health> makeHealth(const BackendPtr& gloo, std::shared_ptr<KeyValueStore> store);
 
+// Fails the group for an error of Gloo's transport, once the cause has been sought.
+[[noreturn]] void loseConnection(c10d::Backend& gloo, Health& health, const std::string& title,
+                                 const std::exception& error);
+
 // Begins one of Gloo's sends or receives. `peer` is nothing for a receive from any rank.
 WorkPtr guardTransfer(const std::function<WorkPtr()>& begin, std::string_view name,
                       std::optional<int> peer, const BackendPtr& gloo,

@@ -207,8 +207,9 @@ def miss_the_opposite_rank(rank, call, missing):
             tensor, [tensor] * 6 if rank.index == caller else None, caller, group
         ),
         "monitored_barrier": lambda: dist.monitored_barrier(group),
+        "recv": lambda: dist.recv(tensor, missing, group),
     }
-    if rank.index != missing:
+    if rank.index == caller or (rank.index != missing and call != "recv"):
         with pytest.raises(RuntimeError) as error:
             calls[call]()
         message = str(error.value)
@@ -216,9 +217,12 @@ def miss_the_opposite_rank(rank, call, missing):
     return message
 
 
-# Which of the two waits for the other to connect depends on their ports, and so on chance.
+# Which of the two waits for the other to connect depends on their ports, so try both ways.
 @each("missing", [3, pytest.param(0, marks=pytest.mark.slow)])
-@each("call", ["monitored_barrier", pytest.param("gather", marks=pytest.mark.slow)])
+@each(
+    "call",
+    ["monitored_barrier", *(pytest.param(c, marks=pytest.mark.slow) for c in ("gather", "recv"))],
+)
 def test_a_missing_rank_that_is_not_connected_is_named(launcher, call, missing):
     with launcher.fresh(6, env=LAZY) as ranks:
         messages = ranks.run(miss_the_opposite_rank, arguments={"call": call, "missing": missing})

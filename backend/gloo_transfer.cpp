@@ -1,0 +1,104 @@
+// Gloo's sends and receives, with waits that end as ours do.
+#include <c10/util/ScopeExit.h>
+
+#include <bit>
+
+#include "backend/gloo_guard.hpp"
+#include "backend/interrupts.hpp"
+#include "backend/job.hpp"
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+namespace {
+
+// One end of a transfer.
+struct Party {
+  std::string nameOfPeer() const { return peer ? concat("rank ", *peer) : "any rank"; }
+  std::string title() const { return concat(name, " with ", nameOfPeer()); }
+
+  // Even a large group has connected the ranks that are a power of two apart.
+  bool isSurelyConnected() const {
+    const int ranks = gloo->getSize();
+    const auto ahead = static_cast<unsigned>((peer.value_or(0) - gloo->getRank() + ranks) % ranks);
+    return peer && (std::has_single_bit(ahead) || std::has_single_bit(ranks - ahead));
+  }
+
+  void awaitPeer(std::chrono::milliseconds timeout, const std::function<void()>& wait,
+                 const std::function<void()>& cancel = {}) const {
+    const auto whyStopNow = [&, start = Clock::now()] {
+      const auto limit = timeout > kNoTimeout ? timeout : health->timeout();
+      if (std::chrono::floor<std::chrono::milliseconds>(Clock::now() - start) >= limit) {
+        health->fail(concat("rank ", health->rank(), " timed out after ", limit.count(),
+                            " ms waiting for ", nameOfPeer(), " in ", name));
+      }
+      noticeInterrupt(*health);
+      return health->failure();
+    };
+    static std::atomic<uint64_t> waits{0};
+    const uint64_t number = ++waits;
+    health->begin({Series::Transfers, number, title(), kUnlimited, false, peer});
+    const auto end = c10::make_scope_exit([&] { health->end(Series::Transfers, number); });
+    const GlooGuard guard(gloo, health, whyStopNow);
+    preferInterrupt([&] { runBody([&] { guard.run({wait, title(), cancel}); }); });
+  }
+
+  std::string_view name;
+  std::optional<int> peer;
+  BackendPtr gloo;
+  std::shared_ptr<Health> health;
+};
+
+class Transfer : public c10d::Work {
+ public:
+  Transfer(WorkPtr transfer, Party party)
+      : c10d::Work(party.gloo->getRank(), transfer->retrieveOpType()),
+        transfer_(std::move(transfer)),
+        party_(std::move(party)) {}
+
+  int sourceRank() const override { return transfer_->sourceRank(); }
+  uint64_t getSequencenumber() const override { return transfer_->getSequencenumber(); }
+  FuturePtr getFutureResult() override { return transfer_->getFutureResult(); }
+  void abort() override { transfer_->abort(); }
+
+  bool wait(std::chrono::milliseconds timeout) override {
+    // A second wait in Gloo would never return.
+    if (isCompleted()) return c10d::Work::wait(kNoTimeout);
+    const auto arrived = std::make_shared<bool>(false);
+    try {
+      party_.awaitPeer(
+          timeout, [transfer = transfer_, arrived] { *arrived = transfer->wait(kUnlimited); },
+          [&] { transfer_->abort(); });
+    } catch (const c10::Error&) {
+      finishAndThrow(std::current_exception());
+    }
+    if (!*arrived) return false;
+    finish();
+    return c10d::Work::wait(kNoTimeout);
+  }
+
+ private:
+  const WorkPtr transfer_;
+  const Party party_;
+};
+
+}  // namespace
+
+WorkPtr guardTransfer(const std::function<WorkPtr()>& begin, std::string_view name,
+                      std::optional<int> peer, const BackendPtr& gloo,
+                      const std::shared_ptr<Health>& health) {
+  Party party{name, peer, gloo, health};
+  if (!party.isSurelyConnected()) {
+    const auto transfer = std::make_shared<WorkPtr>();
+    // Gloo may connect the pair first, and then waits for the peer.
+    party.awaitPeer(kNoTimeout, [begin, transfer] { *transfer = begin(); });
+    return c10::make_intrusive<Transfer>(*transfer, std::move(party));
+  }
+  try {
+    return c10::make_intrusive<Transfer>(begin(), party);
+  } catch (const std::runtime_error& error) {
+    runBody([&] { loseConnection(*gloo, *health, party.title(), error); });
+    throw;
+  }
+}
+
+}  // namespace fsdp
