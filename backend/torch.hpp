@@ -9,7 +9,15 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+
+// Later releases also tell the profiler whether a call is asynchronous.
+#ifdef RECORD_PARAM_COMMS_DATA_WITH_ASYNC_OP
+#define FSDP_RECORD_COMMS(async, ...) RECORD_PARAM_COMMS_DATA_WITH_ASYNC_OP(__VA_ARGS__, async)
+#else
+#define FSDP_RECORD_COMMS(async, ...) RECORD_PARAM_COMMS_DATA(__VA_ARGS__)
+#endif
 
 namespace fsdp {
 

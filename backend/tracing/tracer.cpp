@@ -3,7 +3,6 @@
 #include <ATen/ThreadLocalState.h>
 #include <c10/util/ApproximateClock.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
 
 #include <numeric>
 
@@ -139,13 +138,13 @@ WorkPtr Tracer::trace(Operands operands, at::Device device, [[maybe_unused]] boo
   trace.profiler = std::make_shared<at::ThreadLocalState>();
   const Operands& what = trace.record->operands;
   const Arguments given = arguments();
-  RECORD_PARAM_COMMS_DATA(std::tuple(trace.record->number, false),
-                          std::tuple(backend_.getGroupUid(), backend_.getGroupDesc()), given.inputs,
-                          given.outputs, backend_.getRank(), std::string(what.name),
-                          what.inputs.elements, what.outputs.elements,
-                          what.inputs.dtypes.empty() ? at::kByte : what.inputs.dtypes[0],
-                          given.inputSplits, given.outputSplits, static_cast<int>(globalRanks_[0]),
-                          strideOf(globalRanks_), backend_.getSize());
+  FSDP_RECORD_COMMS(async, std::tuple(trace.record->number, false),
+                    std::tuple(backend_.getGroupUid(), backend_.getGroupDesc()), given.inputs,
+                    given.outputs, backend_.getRank(), std::string(what.name), what.inputs.elements,
+                    what.outputs.elements,
+                    what.inputs.dtypes.empty() ? at::kByte : what.inputs.dtypes[0],
+                    given.inputSplits, given.outputSplits, static_cast<int>(globalRanks_[0]),
+                    strideOf(globalRanks_), backend_.getSize());
   return issueTraced();
 }
 
