@@ -87,6 +87,8 @@ void Engine::attendOnHost(const Turn& turn, c10::function_ref<void()> body) {
 }
 
 void Engine::attendOnDevice(const Turn& turn, c10::function_ref<void()> body) {
+  // A rank may capture a graph again while its peers replay theirs.
+  if (isBeingCaptured()) return body();
   // The watchdog compares the rest, but does not see a peer that is in one of NCCL's calls.
   const bool nameSuffices = boardCoversGroup() && turn.kind != Turn::Kind::Delegated;
   const bool onNccl = !channel_ || turn.kind == Turn::Kind::Delegated;
@@ -103,7 +105,9 @@ void Engine::attendOnDevice(const Turn& turn, c10::function_ref<void()> body) {
 void Engine::beginTurn(const Turn& turn, uint64_t number, std::string description,
                        bool needsEveryone) {
   OpenCall call{series(), number, std::move(description), {}, needsEveryone};
-  if (device_.is_cpu() && turn.timeout > kNoTimeout) call.timeout = turn.timeout;
+  const bool mayLengthen =
+      turn.kind == Turn::Kind::Delegated && turn.timeout > group_.health->timeout();
+  if (device_.is_cpu() ? turn.timeout > kNoTimeout : mayLengthen) call.timeout = turn.timeout;
   if (turn.kind == Turn::Kind::MonitoredBarrier) {
     call.timeout = group_.rank == 0 ? std::optional(turn.timeout + kMonitoredMargin) : std::nullopt;
   }

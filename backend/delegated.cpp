@@ -120,7 +120,7 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
       cuda = static_cast<CudaEngine*>(&engineFor({at::kCUDA, index}));
     }
     return block_.track(tracer_.trace("barrier", {}, {}, at::kCUDA, options.asyncOp, [&] {
-      return cuda->callNccl({Turn::Kind::Delegated, "barrier"}, options.asyncOp,
+      return cuda->callNccl({Turn::Kind::Delegated, "barrier", options.timeout}, options.asyncOp,
                             [&] { return nccl_->barrier(options); });
     }));
   }

@@ -8,7 +8,7 @@
 #include "backend/stock_sizes.hpp"
 #include "backend/tracing/tracer.hpp"
 #include "backend/verification.hpp"
-#include "symm_mem/error.hpp"
+#include "symm_mem/record.hpp"
 
 namespace fsdp {
 namespace {
@@ -185,6 +185,18 @@ void Engine::refuse() {
   }
 }
 
+// Pairing is within a node, but all ranks must come to one verdict.
+size_t Engine::pairOnAllNodes(const std::vector<PeerPools::Buffer>& buffers) {
+  std::string sizes = "register";
+  for (const auto buffer : buffers) sizes += concat("\na tensor of ", buffer.size(), " bytes");
+  device_.is_cpu() ? announce("register", sizes) : compareOverGloo(sizes);
+  const size_t unpaired = pair(buffers);
+  const auto most = [](const std::vector<std::string>& counts) {
+    return std::vector(counts.size(), std::ranges::max(counts, {}, parseNumber));
+  };
+  return parseNumber(rendezvous_.decide([&] { return std::to_string(unpaired); }, most));
+}
+
 void Engine::registerTensors(Tensors tensors) {
   const auto body = [this, tensors = std::move(tensors)] {
     if (const auto reason = whyStock()) {
@@ -196,7 +208,8 @@ void Engine::registerTensors(Tensors tensors) {
     for (const at::Tensor& tensor : tensors) {
       buffers.emplace_back(static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes());
     }
-    for (size_t unpaired = pair(buffers); unpaired > 0; --unpaired) {
+    for (size_t unpaired = spansNodes() ? pairOnAllNodes(buffers) : pair(buffers); unpaired > 0;
+         --unpaired) {
       group_.fallBack("register", "a tensor is not symmetric on every rank; use fb.empty");
     }
   };

@@ -83,6 +83,7 @@ class Engine {
   virtual size_t pair(const std::vector<PeerPools::Buffer>& buffers) = 0;
   // Compares them with the peers', for an all-to-all that has no channel to do so.
   virtual void checkSplits(const Splits& splits) = 0;
+  virtual bool isBeingCaptured() { return false; }
   // Why this one call cannot use the channel, if it cannot.
   virtual std::optional<std::string> whyNotNow() { return std::nullopt; }
   // The same from its arguments, once the channel is open. The ranks still compare their calls.
@@ -118,6 +119,7 @@ class Engine {
   bool channelIsUsable();
   void open();
   void requireFitNodes() const;
+  size_t pairOnAllNodes(const std::vector<PeerPools::Buffer>& buffers);
   void openTogether(const Turn& turn);
   void attendOnHost(const Turn& turn, c10::function_ref<void()> body);
   void attendOnDevice(const Turn& turn, c10::function_ref<void()> body);

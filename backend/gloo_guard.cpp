@@ -16,6 +16,9 @@ constexpr std::chrono::milliseconds kLastChance{300};
 // Gloo has a set of connections for each interface, and picks one by the tag.
 constexpr int kMostInterfaces = 16;
 
+// So that in a job of any size, stalled groups of one kind poll at most 4,000 times a second.
+constexpr int kRanksPerMillisecond = 4;
+
 thread_local const GlooGuard* currentGuard = nullptr;
 
 // Gloo's messages begin with a place in its source, and go on with general advice.
@@ -114,6 +117,10 @@ void awaitStock(const WorkPtr& work) {
 std::shared_ptr<Health> makeHealth(const BackendPtr& gloo, std::shared_ptr<KeyValueStore> store) {
   const c10::impl::ExcludeDispatchKeyGuard plainTensors(c10::python_ks);
   Health::Setup setup{std::move(store), gloo->getRank(), gloo->getSize()};
+  // All of a job's groups share one store, and the first of them has all its ranks.
+  static std::atomic<int> largest{0};
+  largest = std::max(largest.load(), setup.size);
+  setup.beat = std::max(setup.beat, std::chrono::milliseconds(largest / kRanksPerMillisecond));
   const auto processes = GlooTree(gloo, kCallsTag).gather(thisProcess(), kNoTimeout);
   for (int peer = 0; peer < setup.size; ++peer) {
     if (peer != setup.rank && canWatch(processes[peer])) setup.neighbours[peer] = processes[peer];

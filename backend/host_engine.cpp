@@ -80,7 +80,6 @@ class HostEngine final : public Engine {
   void runOnChannel(const Call& call, Finished finished) override { finished(runCall(call)); }
 
   size_t pair(const std::vector<PeerPools::Buffer>& buffers) override {
-    if (network_) announce("register");
     return channel().pair(buffers);
   }
 

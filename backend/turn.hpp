@@ -20,14 +20,14 @@ struct Turn {
 
   Kind kind;
   std::string_view name;
-  // Instead of the group's, on the host.
+  // Instead of the group's, on the host. On CUDA it can only lengthen that.
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   // Without it, the name is all that is compared.
   std::function<Description()> describe{};
   // Whether a rank can finish it before all have begun.
   bool isRooted = false;
-  // Where the body leaves NCCL's own Work, if the call is not on the current stream.
-  const WorkPtr* work = nullptr;
+  // Whether NCCL runs it on a stream of its own, and not on the current one.
+  bool isOnOwnStream = false;
 };
 
 // A line for the description of a call that runs on the stock backend, if it needs one.

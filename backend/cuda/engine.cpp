@@ -82,31 +82,32 @@ WorkPtr CudaEngine::delegate(Delegation delegation) {
 
 WorkPtr CudaEngine::callNccl(Turn turn, bool async, c10::function_ref<WorkPtr()> call) {
   WorkPtr work;
-  if (async) turn.work = &work;
+  turn.isOnOwnStream = async;
   runBody([&] { attend(turn, [&] { work = call(); }); });
   return work;
 }
 
+bool CudaEngine::isBeingCaptured() {
+  return isCapturing(queue_.currentStream());
+}
+
 Attendance::IsOver CudaEngine::endOf(const Turn& turn) {
-  const c10::Stream stream = queue_.currentStream();
-  if (isCapturing(stream)) return {};
-  std::function<bool()> query;
-  if (turn.work != nullptr && *turn.work) {
-    // To hold it would keep its tensors. So it is followed only while the caller has it.
-    query = [weak = c10::weak_intrusive_ptr<c10d::Work>(*turn.work)] {
-      const WorkPtr work = weak.lock();
-      return !work || work->isCompleted();
-    };
-  } else {
-    const auto end = std::make_shared<c10::Event>(at::kCUDA);
-    end->record(stream);
-    query = [end] { return end->query(); };
-  }
-  return [device = device_, query] { return queryBesideCaptures(device, query); };
+  // Even a weak pointer to NCCL's Work would keep its tensors. Its own watchdog follows the call.
+  if (turn.isOnOwnStream || !kBuiltWithCuda) return {};
+  // On a thread without a device, torch 2.11 would make a context on GPU 0 as it frees the event.
+  const std::shared_ptr<c10::Event> end(new c10::Event(at::kCUDA), [device = device_](auto* event) {
+    queryBesideCaptures(device, [event] {
+      delete event;
+      return true;
+    });
+  });
+  end->record(queue_.currentStream());
+  return
+      [device = device_, end] { return queryBesideCaptures(device, [&] { return end->query(); }); };
 }
 
 std::optional<std::string> CudaEngine::whyNotNow() {
-  if ((hasTriedToOpen() && !network_) || !isCapturing(queue_.currentStream())) return std::nullopt;
+  if ((hasTriedToOpen() && !network_) || !isBeingCaptured()) return std::nullopt;
   // Replays would share the rail's slots with eager calls, and nothing would watch them there.
   if (network_) return "a CUDA graph is being captured, and the group spans nodes";
   return "a CUDA graph is being captured before the group's first eager call";

@@ -47,6 +47,7 @@ class CudaEngine final : public Engine {
   std::optional<std::string> whyNotThis(const Request& request) override;
   void checkSplits(const Splits& splits) override;
   void runSplitCheck(const Splits& splits);
+  bool isBeingCaptured() override;
   Attendance::IsOver endOf(const Turn& turn) override;
   void onFailure(const std::string& message);
   // These two from any thread. The second does not wait.

@@ -186,7 +186,7 @@ std::shared_ptr<Sequence> Tracer::makeSequence(const Key& key) const {
   sequence->label = sequence->group + (hasGpu_ && device == at::kCPU ? "/cpu" : "");
   sequence->description = backend_.getGroupDesc();
   sequence->device = device;
-  sequence->globalRanks = globalRanks_;
+  if (!peer) sequence->globalRanks = globalRanks_;
   if (peer) {
     const uint64_t own = globalRanks_[backend_.getRank()];
     const uint64_t other = globalRanks_[*peer];

@@ -11,6 +11,10 @@
 
 namespace fsdp {
 
+// Since when a waiting thread has been held up by something else, such as the interpreter's lock.
+// Its call may be over by now, and its peers may have left in peace.
+inline std::atomic<Clock::time_point> heldUpSince{Clock::time_point::max()};
+
 class Health {
  public:
   struct Setup {
@@ -19,7 +23,7 @@ class Health {
     int size;
     // By rank, the peers whose processes this one can watch.
     std::map<int, uint64_t> neighbours{};
-    // How often a stuck rank looks at the store. A large group does so less often.
+    // How often a stuck rank looks at the store.
     std::chrono::milliseconds beat{100};
   };
   // Runs once, on the thread that reports the failure.

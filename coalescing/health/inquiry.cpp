@@ -8,8 +8,6 @@
 namespace fsdp {
 namespace {
 
-// So that a stalled group of any size polls the store at most 4,000 times a second.
-constexpr int kRanksPerMillisecond = 4;
 // A peer may finish and exit just before we finish.
 constexpr std::chrono::milliseconds kParting{700};
 
@@ -57,7 +55,7 @@ class Inquiry::TimedStore : public KeyValueStore {
 
 Inquiry::Inquiry(const Health::Setup& setup, Attendance& attendance)
     : rank(setup.rank),
-      beat(std::max(setup.beat, std::chrono::milliseconds(setup.size / kRanksPerMillisecond))),
+      beat(setup.beat),
       neighbours_(setup.neighbours),
       attendance_(attendance),
       store_(std::make_shared<TimedStore>(setup.store)),
@@ -114,6 +112,7 @@ std::optional<std::string> Inquiry::watchStalled() {
   for (const OpenCall& call : stalled) {
     if ((call.needsEveryone || call.peer) && !death) death = findDeath(call.title(), call.peer);
   }
+  if (heldUpSince.load() < Clock::now() - beat) death.reset();
   if (!death) deathSeen_.reset();
   if (death && !deathSeen_) deathSeen_ = Clock::now();
   if (death && Clock::now() - *deathSeen_ >= kParting) return rollCall_.settle(*death);

@@ -1,5 +1,6 @@
 """The adapter's state for one unit, and the choice of how each of its collectives runs."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -114,7 +115,10 @@ class Attachment:
     def _say_attached(self, link: Link, gather: str) -> None:
         if self._model.announced:
             return
-        ours = "staged, from autograd's gradients with no packing"
+        path = "network" if link.spans_nodes else "staged"
+        ours = f"{path}, from autograd's gradients with no packing"
+        if path == "network":
+            gather = re.sub("^(direct|staged)", path, gather)
         self._say(
             f"attached to FSDP2 on {link.group.size()} {link.device.type} ranks; "
             f"all-gather {gather}; "

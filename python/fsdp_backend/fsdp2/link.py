@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fsdp_backend._functions import report
 from fsdp_backend._process_group import ProcessGroupFSDP, unwrapped_backend
 from fsdp_backend.fsdp2.buffers import Buffers, why_unpaired
 
@@ -32,6 +33,7 @@ class Link:
         self.group, self.backend, self.device = group, backend, device
         self.buffers = Buffers(group, device)
         self.why_stock: str | None = None
+        self.spans_nodes = False
         self.strict = backend._options._strict
         self._path = backend._options._path.name
 
@@ -49,6 +51,8 @@ class Link:
             self.why_stock = "the option path asks for it"
         else:
             self.why_stock = why_unpaired(torch.empty(0, device=self.device), self.group)
+            node = report(self.group)["node"].get(self.device.type, ())
+            self.spans_nodes = 0 < len(node) < self.group.size()
 
     def count_full_pool(self) -> None:
         self.backend._count_fallback(

@@ -1,5 +1,6 @@
 """A rank that aborts, is interrupted or dies."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -91,6 +92,9 @@ def test_ctrl_c_ends_every_wait_and_tells_the_peers(rank):
 def test_a_programs_own_handler_runs_after_the_call(rank):
     member, seen, tensor = group_in(rank, "used"), [], torch.tensor([rank.index + 1.0])
     before = signal.signal(signal.SIGINT, lambda *_: seen.append(tensor.item()))
+    # As an event loop does, which runs its handler once for each byte.
+    wakeups, bell = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(bell)
 
     def interrupt_and_release():
         interrupt_once_waiting()
@@ -104,6 +108,36 @@ def test_a_programs_own_handler_runs_after_the_call(rank):
     dist.all_reduce(tensor, group=member.group)
     signal.signal(signal.SIGINT, before)
     assert (tensor.item(), seen) == (3, [3] if rank.index == 0 else [])
+    signal.set_wakeup_fd(-1)
+    os.close(bell)
+    with open(wakeups, "rb") as rung:
+        assert len(rung.read()) == len(seen)
+
+
+@pytest.mark.slow
+def test_a_peer_that_leaves_while_the_interpreter_is_busy_has_not_died(launcher):
+    with launcher.fresh(2) as ranks:
+        receiver, sender = outcomes = ranks.attempt(receive_beside_a_busy_thread)
+    assert (receiver.detail, sender.exited_cleanly) == ([7, 1], True), describe(outcomes)
+
+
+def receive_beside_a_busy_thread(rank):
+    def hold_the_interpreter():
+        time.sleep(0.2)  # lets the receive begin
+        rank.process.signal("busy")
+        ctypes.PyDLL(None).sleep(3)
+
+    if rank.index == 1:
+        rank.process.wait_for("busy", 0)
+        time.sleep(0.3)  # lets the wait ask for the lock
+        dist.send(torch.tensor([7]), 0)
+        raise SystemExit(0)
+    tensor = torch.tensor([0])
+    threading.Thread(target=hold_the_interpreter).start()
+    source = dist.recv(tensor, 1)
+    error = dist.group.WORLD._get_backend(tensor.device).get_error()
+    assert error.name == "SUCCESS", error
+    return [tensor.item(), source]
 
 
 def die():
