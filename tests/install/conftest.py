@@ -58,6 +58,8 @@ def new_environment(request, tools, tmp_path_factory):
             "CCACHE_SLOPPINESS", "pch_defines,time_macros,include_file_mtime,include_file_ctime"
         )
         variables.setdefault("CCACHE_DEPEND", "1")
+        # It evicts from each sixteenth by itself, and two such headers of 450 MB may share one.
+        variables.setdefault("CCACHE_MAXSIZE", "30G")
     return lambda torch: Environment(tmp_path_factory.mktemp("user"), torch, variables)
 
 
