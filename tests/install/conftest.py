@@ -87,7 +87,7 @@ def wheel_for(new_environment, sdist):
 def git_url():
     """With the name and a commit, since only then does pip reuse a cached wheel."""
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=CHECKOUT, text=True)
-    return f"fsdp-backend @ git+{CHECKOUT.as_uri()}@{commit.strip()}"
+    return f"git+{CHECKOUT.as_uri()}@{commit.strip()}#egg=fsdp-backend"
 
 
 @pytest.fixture
