@@ -23,17 +23,20 @@ else()
   set(CMAKE_CUDA_COMPILER "${nvcc}")
 endif()
 
-# Another major release has other types in torch's headers, and may need a newer driver than torch.
 execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner ERROR_QUIET)
 string(REGEX MATCH "^[0-9]+" torch_cuda_major "${TORCH_CUDA_VERSION}")
 if(NOT banner MATCHES "release (([0-9]+)\\.[0-9]+)")
   set(fault "does not run")
-elseif(CMAKE_MATCH_1 VERSION_LESS 12.8 OR NOT CMAKE_MATCH_2 EQUAL torch_cuda_major)
+elseif(CMAKE_MATCH_1 VERSION_LESS 12.8)
   set(fault "is of CUDA ${CMAKE_MATCH_1}")
+elseif(NOT CMAKE_MATCH_2 EQUAL torch_cuda_major)
+  # We link our own CUDA runtime, so this can work.
+  message(WARNING "fsdp-backend: torch is for CUDA ${TORCH_CUDA_VERSION}, but ${nvcc} is of CUDA "
+    "${CMAKE_MATCH_1}. That is untested, and may need a newer driver. CUDACXX names another nvcc.")
 endif()
 if(DEFINED fault)
-  message(FATAL_ERROR "fsdp-backend needs nvcc 12.8 or later, of the same major release as torch's "
-    "CUDA (${TORCH_CUDA_VERSION}), but ${nvcc} ${fault}. Name another, and install again:\n"
+  message(FATAL_ERROR "fsdp-backend needs nvcc 12.8 or later, "
+    "but ${nvcc} ${fault}. Name another, and install again:\n"
     "  export CUDACXX=/path/to/nvcc\n"
     "Or build for the host only, so that CUDA tensors go to NCCL:\n"
     "  export CMAKE_ARGS=-DFSDP_CUDA=OFF")

@@ -85,17 +85,24 @@ def test_a_compiler_without_the_library_of_cpp20(user):
     assert "export CXX=" in output
 
 
-@pytest.mark.parametrize(
-    ("cuda", "release"), [("13.0", "12.9"), ("12.8", "13.0"), ("12.6", "12.6")]
-)
-def test_an_nvcc_that_does_not_match_torch(user, cuda, release):
-    mock_torch(user, cuda=cuda)
-    nvcc = mock_program(
-        user, "nvcc", f"echo Cuda compilation tools, release {release}, V{release}.1"
-    )
-    user.variables["CUDACXX"] = str(nvcc)
+def use_nvcc(user, release):
+    mock_torch(user, cuda="13.0")
+    banner = f"echo Cuda compilation tools, release {release}, V{release}.1"
+    user.variables["CUDACXX"] = nvcc = str(mock_program(user, "nvcc", banner))
+    return nvcc
+
+
+def test_an_nvcc_of_another_major_release_is_tried_after_a_warning(user):
+    nvcc = use_nvcc(user, "12.9")
+    output = configure(user, fails=True)  # as the mock compiles nothing
+    assert f"torch is for CUDA 13.0, but {nvcc} is of CUDA 12.9. That is untested" in output
+    assert "needs nvcc" not in output
+
+
+def test_an_old_nvcc(user):
+    nvcc = use_nvcc(user, "12.6")
     output = configure(user, fails=True)
-    assert f"torch's CUDA ({cuda}), but {nvcc} is of CUDA {release}." in output
+    assert f"needs nvcc 12.8 or later, but {nvcc} is of CUDA 12.6." in output
     assert "export CMAKE_ARGS=-DFSDP_CUDA=OFF" in output
     configure(user, "-DFSDP_CUDA=OFF", fails=False)
 
