@@ -38,7 +38,7 @@ struct Plan {
   uint64_t fingerprint;
   Offers directRoutes = 0;
   std::vector<Buffer> buffers;
-  uint64_t bytes = 0;  // of all buffers
+  uint64_t bytes = 0;          // of all buffers
   std::vector<Batch> batches;  // at least one, so that even an empty call meets its peers
 };
 
