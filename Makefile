@@ -136,6 +136,7 @@ lint: $(VENV)/ready
 	{ echo $$units; for file in $(filter %.cpp,$(TIDY_FILES)); do \
 		grep -q "$(CURDIR)/$$file" $$units || echo $$file; done; } | \
 	xargs -n 1 -P $$(nproc) $(CLANG_TIDY) --quiet --config-file=.clang-tidy -p build/lint \
+		--extra-arg=-isystem$$(echo $(abspath $(VENV))/lib/*/site-packages/torch/include) \
 		$(addprefix --extra-arg=-isystem,$(abspath $(MPI_INCLUDE)))
 	$(CLANG_TIDY) --quiet $(filter %.cu,$(CPP_FILES)) -- -std=c++20 -I. --cuda-host-only \
 		--cuda-path=$(dir $(shell command -v nvcc)).. -Wno-unknown-cuda-version

@@ -125,7 +125,7 @@ std::shared_ptr<Health> makeHealth(const BackendPtr& gloo, std::shared_ptr<KeyVa
   for (int peer = 0; peer < setup.size; ++peer) {
     if (peer != setup.rank && canWatch(processes[peer])) setup.neighbours[peer] = processes[peer];
   }
-  auto health = std::make_shared<Health>(std::move(setup));
+  auto health = std::make_shared<Health>(setup);
   health->listen(gloo.get(), [gloo](const std::string&) { sever(*gloo); });
   return health;
 }

@@ -22,6 +22,7 @@ class HostEngine final : public Engine {
         }) {
     group.health->listen(this, [this](const std::string& failure) { failBoard(failure); });
   }
+  // NOLINTNEXTLINE(bugprone-exception-escape): a call's error goes to its Work
   ~HostEngine() override {
     shutdown();
     group_.health->forget(this);

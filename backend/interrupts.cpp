@@ -11,6 +11,7 @@ constexpr const char* kInterrupted = "was interrupted by Ctrl-C";
 
 // What has befallen every thread, if anything.
 std::atomic<const char*> fateOfAll{nullptr};
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): it is a constant
 thread_local Clock::time_point nextLook;
 
 }  // namespace

@@ -116,7 +116,7 @@ class Health::State : public std::enable_shared_from_this<State> {
   std::thread thread_;
 };
 
-Health::Health(Setup setup) : state_(std::make_shared<State>(setup)) {}
+Health::Health(const Setup& setup) : state_(std::make_shared<State>(setup)) {}
 
 Health::~Health() {
   state_->stop();

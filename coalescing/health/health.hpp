@@ -29,7 +29,7 @@ class Health {
   // Runs once, on the thread that reports the failure.
   using Listener = std::function<void(const std::string& failure)>;
 
-  explicit Health(Setup setup);
+  explicit Health(const Setup& setup);
   Health(const Health&) = delete;
   Health& operator=(const Health&) = delete;
   ~Health();

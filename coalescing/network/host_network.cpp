@@ -13,7 +13,7 @@ namespace {
 constexpr std::chrono::seconds kGrace{1};
 constexpr size_t kMostVariantsExplained = 16;
 
-const Node& withinLimit(const Node& node) {
+Node withinLimit(const Node& node) {
   if (node.count <= kMaxHostNodes) return node;
   throw Unavailable(concat("the group spans more than ", kMaxHostNodes, " nodes"));
 }
@@ -40,14 +40,14 @@ Call gatherBytes(const std::vector<uint64_t>& counts, const void* own, void* all
 HostNetwork::HostNetwork(Rendezvous& group, const Node& node, HostChannel& channel,
                          const std::function<std::unique_ptr<Messenger>()>& openMessenger)
     : channel_(channel),
-      node_(node),
+      node_(withinLimit(node)),
       rank_(group.rank()),
       slotBytes_(slotBytesFor(
           std::max(channel.stagingBytes(),
                    kStagingSlots * roundUp(group.size() * sizeof(int), kCellAlignment)),
           node.count)),
       memory_(size_t{2} * Rail::kLanes * slotBytes_),
-      rail_(group, withinLimit(node), channel.board(), openMessenger) {}
+      rail_(group, node, channel.board(), openMessenger) {}
 
 // Learnt over the rail, since through the store that would be quadratic.
 const Layout& HostNetwork::layout() {

@@ -24,6 +24,7 @@ struct Allocation {
   Allocation() = default;
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by now
   ~Allocation() {
     if (handle != 0) driver().cuMemRelease(handle);
   }
@@ -111,6 +112,7 @@ class GpuMemory : public MemoryDriver {
     return fromDevicePointer(address);
   }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by now
   void unmap(std::byte* data, size_t bytes) noexcept override {
     const ContextScope scope(device_);
     driver().cuMemUnmap(devicePointer(data), bytes);
