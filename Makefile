@@ -14,10 +14,9 @@ BUILD := build/$(patsubst .%,%,$(notdir $(VENV)))
 INSTALL := pip install --quiet --no-build-isolation --no-deps
 export PATH := $(if $(filter %-gpu,$(MAKECMDGOALS)),,$(BIN):)$(PATH)
 
-.PHONY: bench-nodes
 .PHONY: demo bench test test-python test-cpp test-full test-host-only lint format install clean
 .PHONY: chaos soak bench-host install-gpu test-gpu bench-gpu
-.PHONY: test-install newest-venv
+.PHONY: bench-nodes test-install newest-venv
 
 demo: install
 	$(BIN)/python -m fsdp_backend.demo
