@@ -29,6 +29,8 @@ class Messenger {
   virtual bool isReceiving(int peer, int lane) = 0;
   // Empty unless the peer is lost.
   virtual std::string whyLost(int peer) = 0;
+  // Whether a message came that there was no memory for. Its receive never ends.
+  virtual bool hasDropped() = 0;
 
   // Transfers move only in here. Returns whether any did.
   virtual bool progress() = 0;

@@ -48,7 +48,9 @@ Texts shareWithinRails(const Texts& values) {
 
 Rail::Rail(Rendezvous& group, const Node& node, Board& board,
            const std::function<std::unique_ptr<Messenger>()>& openMessenger)
-    : group_(group), board_(board) {
+    : group_(group),
+      board_(board),
+      outOfMemory_(group.nameOf(group.rank()) + " had no memory for a message from another node") {
   const auto introduce = [&] {
     messenger_ = openMessenger();
     const auto place = std::ranges::find(node.members, group.rank()) - node.members.begin();
@@ -171,6 +173,7 @@ bool Rail::progress() {
 }
 
 void Rail::swapNotices() {
+  if (messenger_->hasDropped()) board_.fail(outOfMemory_);
   for (Peer& peer : peers_) {
     if (board_.failed() || messenger_->isReceiving(peer.node, kNoticeLane)) continue;
     peer.notice.back() = '\0';

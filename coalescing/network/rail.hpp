@@ -53,6 +53,7 @@ class Rail {
 
   const Rendezvous& group_;
   Board& board_;
+  const std::string outOfMemory_;  // made while there is memory for it
   std::vector<Peer> peers_;
   Notice failure_{};
   Notice farewell_{};

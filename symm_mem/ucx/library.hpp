@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ucp/api/ucp.h>
+#include <ucs/debug/log_def.h>
 
 #include <string>
 
@@ -37,6 +38,7 @@ namespace fsdp {
   X(ucp_ep_rkey_unpack)         \
   X(ucp_rkey_ptr)               \
   X(ucp_rkey_destroy)           \
+  X(ucs_log_push_handler)       \
   X(ucs_status_string)
 
 struct UcxLibrary {

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cstdlib>
 #include <deque>
+#include <mutex>
+#include <string_view>
 #include <thread>
 #include <utility>
 
@@ -33,12 +35,27 @@ std::vector<UcxSetting> settingsForMessages() {
   return settings;
 }
 
+// UCX drops a message that comes before its receive if it has no memory to keep it in. It says so
+// only in its log, from the thread that is making progress.
+thread_local bool droppedInProgress = false;
+
+ucs_log_func_rc_t noticeDrop(const char* /*file*/, unsigned /*line*/, const char* function,
+                             ucs_log_level_t level, const ucs_log_component_config_t* /*config*/,
+                             const char* /*format*/, va_list /*arguments*/) {
+  if (level == UCS_LOG_LEVEL_ERROR && function == std::string_view("ucp_recv_desc_init")) {
+    droppedInProgress = true;
+  }
+  return UCS_LOG_FUNC_RC_CONTINUE;
+}
+
 class UcxMessenger : public Messenger {
  public:
   explicit UcxMessenger(const std::string& directory)
       : ucx_(directory),
         worker_(ucx_, UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP, settingsForMessages()) {
     ucx_.check(ucx_.ucp_worker_get_efd(worker(), &descriptor_), "ucp_worker_get_efd");
+    static std::once_flag listening;
+    std::call_once(listening, ucx_.ucs_log_push_handler, noticeDrop);
   }
 
   ~UcxMessenger() override {
@@ -90,8 +107,8 @@ class UcxMessenger : public Messenger {
   void send(int peer, int lane, const Spans& spans) override {
     Transfer& transfer = peers_.at(peer).sends.at(lane);
     const auto [buffer, count, how] = transfer.describe(spans);
-    transfer.request =
-        ucx_.ucp_tag_send_nbx(peers_[peer].endpoint, buffer, count, tagOf(self_, lane), &how);
+    const ucp_tag_t tag = transfer.nextTag(self_, lane);
+    transfer.request = ucx_.ucp_tag_send_nbx(peers_[peer].endpoint, buffer, count, tag, &how);
   }
 
   void receive(int peer, int lane, const Spans& spans) override {
@@ -99,8 +116,8 @@ class UcxMessenger : public Messenger {
     auto [buffer, count, how] = transfer.describe(spans);
     // Only a request tells how long the message was.
     how.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-    transfer.request =
-        ucx_.ucp_tag_recv_nbx(worker(), buffer, count, tagOf(peer, lane), ~ucp_tag_t{0}, &how);
+    const ucp_tag_t tag = transfer.nextTag(peer, lane);
+    transfer.request = ucx_.ucp_tag_recv_nbx(worker(), buffer, count, tag, ~ucp_tag_t{0}, &how);
   }
 
   bool isSending(int peer, int lane) override {
@@ -120,7 +137,14 @@ class UcxMessenger : public Messenger {
     return peers_[peer].fault == UCS_OK ? "" : ucx_.ucs_status_string(peers_[peer].fault);
   }
 
-  bool progress() override { return ucx_.ucp_worker_progress(worker()) != 0; }
+  bool hasDropped() override { return dropped_; }
+
+  bool progress() override {
+    droppedInProgress = false;
+    const bool moved = ucx_.ucp_worker_progress(worker()) != 0;
+    dropped_ |= droppedInProgress;
+    return moved;
+  }
 
   int arm() override { return ucx_.ucp_worker_arm(worker()) == UCS_ERR_BUSY ? -1 : descriptor_; }
 
@@ -141,7 +165,13 @@ class UcxMessenger : public Messenger {
       return {parts.data(), parts.size(), how};
     }
 
+    // Numbered, so that no message can be taken for an earlier one that was dropped.
+    ucp_tag_t nextTag(int sender, int lane) {
+      return ucp_tag_t{messages++} << 32 | (ucp_tag_t{kLanes} * sender + lane);
+    }
+
     ucs_status_ptr_t request = nullptr;  // or an error in its place
+    uint32_t messages = 0;
     std::vector<ucp_dt_iov_t> parts;
     size_t bytes = 0;
   };
@@ -154,8 +184,6 @@ class UcxMessenger : public Messenger {
     std::array<Transfer, kLanes> sends;
     std::array<Transfer, kLanes> receives;
   };
-
-  static ucp_tag_t tagOf(int sender, int lane) { return ucp_tag_t{kLanes} * sender + lane; }
 
   ucp_worker_h worker() const { return worker_.handle.get(); }
 
@@ -173,6 +201,7 @@ class UcxMessenger : public Messenger {
   UcxWorker worker_;
   int descriptor_ = -1;
   int self_ = 0;
+  bool dropped_ = false;
   std::deque<Peer> peers_;  // UCX holds their addresses
 };
 

@@ -23,6 +23,8 @@ struct MemoryNetwork {
   std::map<Route, Messenger::Spans> sends;
   std::map<Route, Messenger::Spans> receives;
   std::set<int> closed;
+  std::set<int> outOfMemory;  // ranks that drop all that they should receive
+  std::set<int> dropped;
   std::map<int, Descriptor> bells;
 };
 
@@ -63,6 +65,11 @@ class MemoryMessenger : public Messenger {
     return network_.closed.contains(peers_[peer]) ? "closed" : "";
   }
 
+  bool hasDropped() override {
+    const std::lock_guard lock(network_.mutex);
+    return network_.dropped.contains(rank_);
+  }
+
   bool progress() override {
     const std::lock_guard lock(network_.mutex);
     eventfd_t rings = 0;
@@ -86,6 +93,10 @@ class MemoryMessenger : public Messenger {
       return;
     }
     const Spans from = network_.sends.extract(route).mapped();
+    if (network_.outOfMemory.contains(receiver)) {
+      network_.dropped.insert(receiver);
+      return;
+    }
     const Spans to = network_.receives.extract(route).mapped();
     if (!std::ranges::equal(from, to, [](auto a, auto b) { return a.size() == b.size(); })) {
       throw std::logic_error("a message is not what its receiver expects");

@@ -144,6 +144,34 @@ TEST(HostNetwork, ANodeThatHasLeftIsNamed) {
   });
 }
 
+TEST(HostNetwork, ARankThatDropsAMessageIsNamedOnEveryNode) {
+  const Hosts hosts{0, 0, 1, 1};
+  MemoryNetwork wires;
+  runRanks(4, [&](Rank& self) {
+    NetworkMember member(self, hosts, wires);
+    member.expectRuns(floats(Collective::AllGather, 4, 8), hosts);
+    self.barrier();
+    if (self.rank == 3) {
+      const std::lock_guard lock(wires.mutex);
+      wires.outOfMemory.insert(self.rank);
+    }
+    self.barrier();
+    EXPECT_EQ(member.whyRefused<GroupFailure>(floats(Collective::AllGather, 4, 8)),
+              "rank 3 had no memory for a message from another node");
+    self.barrier();
+  });
+}
+
+TEST(HostNetwork, RefusesTooManyNodesBeforeItConnects) {
+  runRanks(1, [](Rank& self) {
+    Member member(self, {kTestStagingBytes});
+    const Node node{.count = kMaxHostNodes + 1, .members = {0}, .whyUnfit = {}};
+    EXPECT_EQ(
+        messageOf<Unavailable>([&] { HostNetwork(self.rendezvous, node, member.channel, {}); }),
+        "the group spans more than 64 nodes");
+  });
+}
+
 TEST(Legs, TheStepsOfANodeDoNotGrowWithTheNumberOfNodes) {
   constexpr int kNodes = 2048;
   constexpr int kRanks = kNodes * 8;
