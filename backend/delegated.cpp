@@ -1,6 +1,8 @@
 // The calls that the stock backends make for us. Collectives take their turn among ours.
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/DeviceGuard.h>
 
+#include "backend/cuda/gpu.hpp"
 #include "backend/process_group.hpp"
 #include "backend/stock_path.hpp"
 #include "symm_mem/error.hpp"
@@ -106,7 +108,8 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
   if (const auto latest = cuda != nullptr ? cuda->latest() : nullptr) gpuWork.push_back(latest);
 
   // c10d drops options.device on the way here.
-  if (nccl_ && (!options.device_ids.empty() || boundGpu())) {
+  const bool namesGpu = nccl_ && (!options.device_ids.empty() || boundGpu());
+  if (namesGpu || (cuda != nullptr && cuda->hasCallsBesideQueue())) {
     ++collectives_;
     if (!options.asyncOp) hostEngine_->drain();
     for (const auto& event : gpuWork) {
@@ -119,9 +122,11 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
           bound ? bound->index() : static_cast<c10::DeviceIndex>(options.device_ids[0]);
       cuda = static_cast<CudaEngine*>(&engineFor({at::kCUDA, index}));
     }
+    c10d::BarrierOptions onGpu = options;
+    if (!namesGpu) onGpu.device_ids = {cuda->device().index()};
     return block_.track(tracer_.trace("barrier", {}, {}, at::kCUDA, options.asyncOp, [&] {
       return cuda->callNccl({Turn::Kind::Delegated, "barrier", options.timeout}, options.asyncOp,
-                            [&] { return nccl_->barrier(options); });
+                            [&] { return nccl_->barrier(onGpu); });
     }));
   }
 
@@ -130,9 +135,13 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
     gpuWork.push_back(std::make_shared<c10::Event>(at::kCUDA));
     gpuWork.back()->record(*stream);
   }
+  for (auto& event : gpuWork) event = forAnyThread(std::move(event));
   return delegate("barrier", OpType::BARRIER, {}, {}, options,
                   [gpuWork](auto& stock, const auto& chosen) {
-                    for (const auto& event : gpuWork) event->synchronize();
+                    for (const auto& event : gpuWork) {
+                      const c10::DeviceGuard onItsGpu(event->device());
+                      event->synchronize();
+                    }
                     return stock.barrier(chosen);
                   });
 }

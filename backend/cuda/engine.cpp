@@ -64,6 +64,11 @@ std::shared_ptr<c10::Event> CudaEngine::latest() {
   return queue_.latest();
 }
 
+// Opening the channel puts the queue behind all such calls so far.
+bool CudaEngine::hasCallsBesideQueue() {
+  return hasCalledNccl_ && !sharedChannel();
+}
+
 WorkPtr CudaEngine::delegate(Delegation delegation) {
   // With no calls of ours to keep in order, NCCL's own Work is the best there is.
   if (!sharedChannel() && !queue_.failure()->get()) {
@@ -83,6 +88,7 @@ WorkPtr CudaEngine::delegate(Delegation delegation) {
 WorkPtr CudaEngine::callNccl(Turn turn, bool async, c10::function_ref<WorkPtr()> call) {
   WorkPtr work;
   turn.isOnOwnStream = async;
+  hasCalledNccl_ = true;
   runBody([&] { attend(turn, [&] { work = call(); }); });
   return work;
 }
@@ -94,16 +100,11 @@ bool CudaEngine::isBeingCaptured() {
 Attendance::IsOver CudaEngine::endOf(const Turn& turn) {
   // Even a weak pointer to NCCL's Work would keep its tensors. Its own watchdog follows the call.
   if (turn.isOnOwnStream || !kBuiltWithCuda) return {};
-  // On a thread without a device, torch 2.11 would make a context on GPU 0 as it frees the event.
-  const std::shared_ptr<c10::Event> end(new c10::Event(at::kCUDA), [device = device_](auto* event) {
-    queryBesideCaptures(device, [event] {
-      delete event;
-      return true;
-    });
-  });
-  end->record(queue_.currentStream());
-  return
-      [device = device_, end] { return queryBesideCaptures(device, [&] { return end->query(); }); };
+  auto event = std::make_shared<c10::Event>(at::kCUDA);
+  event->record(queue_.currentStream());
+  return [device = device_, end = forAnyThread(std::move(event))] {
+    return queryBesideCaptures(device, [&] { return end->query(); });
+  };
 }
 
 std::optional<std::string> CudaEngine::whyNotNow() {

@@ -22,6 +22,8 @@ class CudaEngine final : public Engine {
   at::Device device() const { return device_; }
   // The end of the latest call; null before the first.
   std::shared_ptr<c10::Event> latest();
+  // Whether calls may be under way that latest() does not cover. All ranks say the same.
+  bool hasCallsBesideQueue();
 
   WorkPtr delegate(Delegation delegation) override;
   // A call that NCCL orders by itself, and whose Work is NCCL's own.
@@ -59,6 +61,7 @@ class CudaEngine final : public Engine {
   std::mutex mutex_;
   StreamQueue queue_;
   bool closed_ = false;
+  std::atomic<bool> hasCalledNccl_{false};
   std::atomic<bool> carriesUserCalls_{false};
   std::atomic<bool> checksNcclCalls_{false};
 

@@ -1,9 +1,11 @@
 // The few things in this layer that need the CUDA toolkit. Any thread may call them.
 #pragma once
 
+#include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
 #include <functional>
+#include <memory>
 
 #include "coalescing/cuda/device.hpp"
 #include "symm_mem/window.hpp"
@@ -29,6 +31,18 @@ inline bool isCapturing(c10::Stream stream) {
 // Runs a query of the device that must not spoil another thread's capture. True if it fails, or if
 // this build cannot make it safely.
 bool queryBesideCaptures(c10::Device device, const std::function<bool()>& query) noexcept;
+
+// The same recorded event, for a thread that has no device to drop. Torch 2.11 would make a context
+// on GPU 0 as it freed it there.
+inline std::shared_ptr<c10::Event> forAnyThread(std::shared_ptr<c10::Event> event) {
+  c10::Event* same = event.get();
+  return {same, [event = std::move(event)](c10::Event*) mutable {
+            queryBesideCaptures(event->device(), [&] {
+              event.reset();
+              return true;
+            });
+          }};
+}
 
 // From now on `listener` hears of each segment that torch's allocator is about to free. It runs
 // under that allocator's lock.

@@ -9,6 +9,7 @@ from harness import OUR_PATHS, each, on_ranks, surface
 from harness.calls import (
     SHARDED,
     AllGather,
+    AllReduce,
     Entry,
     ReduceScatter,
     ahead_of_peers,
@@ -92,6 +93,20 @@ def test_a_barrier_waits_for_the_groups_work_on_the_device(rank):
         work = call.issue(async_op=True)
         dist.barrier()
         assert work.is_completed()
+
+
+@on_ranks(2)
+def test_a_barrier_waits_for_nccls_work_in_a_group_with_none_of_ours(rank):
+    member = rank.in_new_group()
+    AllReduce(member, Entry((SMALL,))).check()
+    call = AllReduce(member, Entry((SMALL,)), seed=1)
+    with member.expect(all_reduce=1, barrier=1):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            stall()
+            work = call.issue(async_op=True)
+        dist.barrier(member.group)
+        assert work.is_completed()
+    call.verify()
 
 
 @on_ranks(2, paths=["direct"], fresh=True)
