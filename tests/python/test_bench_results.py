@@ -97,6 +97,24 @@ def test_an_ops_buffers_fit_one_registered_window(op, nbytes):
     assert all(a.data_ptr() + a.nbytes <= b.data_ptr() for a, b in pairwise(buffers))
 
 
+def test_a_backend_with_no_allocator_is_timed_without_windows(tmp_path):
+    bench = run_on_two_ranks(
+        tmp_path,
+        "cpu",  # Gloo stands for NCCL on a GPU without multicast
+        """
+        import torch
+        from fsdp_backend.bench import measurement, sweep
+
+        def main(rank):
+            measurement.has_nccl_windows = lambda layout: True
+            case = measurement.Case("all_gather", torch.float32, 2**12)
+            return sweep.run_sweep(rank, [case], ["symmetric"])
+        """,
+    )
+    assert bench.returncode == 0, bench.stdout + bench.stderr
+    assert ROW.findall(bench.stdout)[0][2:] == ("symmetric", "direct", "ok")
+
+
 def test_a_loss_ends_with_an_option_that_has_been_tried(tmp_path, pytestconfig):
     bench = run_on_two_ranks(
         tmp_path,

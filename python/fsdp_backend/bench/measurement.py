@@ -70,7 +70,8 @@ def measure(
 
     with ExitStack() as stack:
         contenders: list[_Contender] = [(stock_group, "ordinary", ordinary)]
-        if "symmetric" in buffers and has_nccl_windows(layout):
+        wants_window = "symmetric" in buffers and has_nccl_windows(layout)
+        if wants_window and nccl_windows.can_allocate(stock_group, device):
             in_window = nccl_windows.window(stock_group, nbytes, case.dtype, device)
             contenders.append((stock_group, "symmetric", stack.enter_context(in_window)))
         for kind in buffers:

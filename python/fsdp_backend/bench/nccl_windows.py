@@ -16,6 +16,12 @@ _MOST_BUFFERS = 32
 _MOST_FULL_TENSORS = 3
 
 
+def can_allocate(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """torch offers NCCL's allocator only on GPUs with multicast."""
+    nccl: Any = unwrapped_backend(group, device)
+    return bool(nccl.supports_tensor_alloc(device))
+
+
 @contextmanager
 def window(
     group: dist.ProcessGroup, nbytes: int, dtype: torch.dtype, device: torch.device

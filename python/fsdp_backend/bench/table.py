@@ -14,8 +14,8 @@ _TIMING = "{:>10}{:>8}{:>8}"
 
 def format_preamble(layout: Layout) -> str:
     windows = (
-        "\nBeside our symmetric buffers, NCCL's time is the better of ordinary tensors and "
-        "registered symmetric windows."
+        "\nBeside our symmetric buffers, NCCL's time is the better of ordinary tensors and, "
+        "on GPUs with multicast, registered symmetric windows."
     )
     return (
         f"{layout.describe()}\n"
