@@ -191,7 +191,9 @@ def main(size, steps, rank):
         if not bench.on_gpu:
             bench.measure("host", Ours("host"))
             bench.measure("save_on_cpu", SaveOnCpu(on_gpu=False))
-        elif not rank.layout.shares_gpus:
+        elif rank.layout.shares_gpus:
+            rank.print("  host and save_on_cpu need a GPU for each rank: pass fewer --ranks.")
+        else:
             hidden = bench.compare_with_save_on_cpu("host", Ours("host")).holdings["freed"]
             bench.compare_with_save_on_cpu("host, that as its budget", Ours("host", hidden))
             bench.measure("host, twice that budget", Ours("host", 2 * hidden))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fsdp_backend._launch import Layout, Rank
 from fsdp_backend.bench.measurement import Case, measure
 from fsdp_backend.bench.ops import OPS
 from fsdp_backend.bench.table import format_size
@@ -42,7 +43,8 @@ def share_sent(rank: Any, case: Case, group: dist.ProcessGroup) -> float:
 
 def measure_row(rank: Any, case: Case) -> tuple[str, bool]:
     group, hosts = rank.process.cached_group("fsdp"), len(rank.nodes)
-    gloo, ours = measure(case, ["ordinary"], group, rank.device)
+    place = Rank(rank.index, rank.device, Layout("cpu", rank.size, rank.size), dist.HashStore())
+    gloo, ours = measure(case, ["ordinary"], group, place)
     shares = [share_sent(rank, case, each) for each in (group, rank.process_group)]
     right = ours.right and gloo.right
     row = ROW.format(
