@@ -1,5 +1,6 @@
 """The host's time to enqueue a call through the whole backend, with processes as ranks."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -25,17 +26,24 @@ def host_microseconds(calls: dict[str, Callable[[], object]], burst: int) -> dic
     return {name: statistics.median(seen[2:]) for name, seen in times.items()}
 
 
+def paths_of(group: dist.ProcessGroup | None) -> set[str]:
+    paths = fb.report(group)["paths"]
+    return {path for op in ("reduce_scatter", "all_gather") for path in paths[op]}
+
+
 def small_calls(rank: Rank) -> bool:
     with rank.process_group("fsdp"):
         groups = {"ours": dist.new_group(), "NCCL": dist.new_group(backend="nccl")}
-        shard = torch.full((1024,), rank.index + 1.0, device=rank.device)
-        full = torch.empty(2048, device=rank.device)
-        for function, output, given in [
-            (dist.all_gather_into_tensor, full, shard),
-            (dist.reduce_scatter_tensor, shard, full),
+        terms = [torch.arange(2048.0, device=rank.device) * (index + 1) for index in range(2)]
+        gathered = torch.cat([term.chunk(2)[index] for index, term in enumerate(terms)])
+        full, right = terms[rank.index], True
+        for function, given, expected in [
+            (dist.all_gather_into_tensor, full.chunk(2)[rank.index], gathered),
+            (dist.reduce_scatter_tensor, full, (terms[0] + terms[1]).chunk(2)[rank.index]),
         ]:
+            outputs = {name: torch.zeros_like(expected) for name in groups}
             calls = {
-                name: lambda f=function, o=output, i=given, g=group: f(o, i, group=g)
+                name: functools.partial(function, outputs[name], given, group=group)
                 for name, group in groups.items()
             }
             times = host_microseconds(calls, burst=20)
@@ -43,7 +51,8 @@ def small_calls(rank: Rank) -> bool:
                 f"{function.__name__}, 8 KiB, W=2: {times['ours']:.1f} us, "
                 f"ProcessGroupNCCL {times['NCCL']:.1f} us"
             )
-        return bool((shard == 2 * (rank.index + 1)).all())
+            right &= all(torch.equal(output, expected) for output in outputs.values())
+        return right and paths_of(groups["ours"]) == {"staged"}
 
 
 def block_calls(rank: Rank) -> bool:
@@ -63,4 +72,5 @@ def block_calls(rank: Rank) -> bool:
             share = spent / nvlink_microseconds(size)
             rank.print(f"{name} of a block, W={size}: {spent:.0f} us, {share:.0%} of NVLink's time")
         gathered = all((part == index).all() for index, part in enumerate(flat.chunk(size)))
-        return gathered and all((shard == (size - 1) / 2).all() for shard in shards)
+        reduced = all((shard == (size - 1) / 2).all() for shard in shards)
+        return gathered and reduced and paths_of(None) == {"staged", "direct"}
