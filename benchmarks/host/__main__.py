@@ -18,8 +18,8 @@ from fsdp_backend.bench.results import Result, read_json, write_json
 from fsdp_backend.bench.table import format_size
 
 SIZES = [4 * KIB * 4**power for power in range(9)]
-# Two ranks' inputs are then two to four times a last-level cache of 32 MiB.
-OUT_OF_CACHE = 64 * MIB
+# An all-gather's inputs are then twice what two last-level caches of 32 MiB hold.
+OUT_OF_CACHE = 128 * MIB
 # Two lists, each as tensors and bytes, and how many times as long the second may take.
 PAIRS = {
     "300 tensors of 16 MiB in all / one": ((1, 16 * MIB), (300, 16 * MIB), 1.3),
