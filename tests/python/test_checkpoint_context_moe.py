@@ -23,8 +23,9 @@ def step(rank, model, seed, size=1.0, run=None):
         loss = model(x) if run is None else run(x)
     with rank.record() as backward, moe.perturbed(size) as perturbation:
         loss.backward()
-    assert moe.calls_of(forward, "all_to_all") == moe.FORWARD_EXCHANGES
-    assert moe.calls_of(backward, "all_to_all") == moe.BACKWARD_EXCHANGES
+    for activity, exchanges in (forward, moe.FORWARD_EXCHANGES), (backward, moe.BACKWARD_EXCHANGES):
+        assert moe.calls_of(activity, "all_to_all") == exchanges
+        assert activity.calls["all_to_all", rank.path_of("all_to_all")] == exchanges
     return moe.take_gradients(model, x), backward, perturbation.reroutings
 
 

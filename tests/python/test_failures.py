@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from harness import OUR_PATHS, SMALL_STAGING, each, on_ranks, surface
-from harness.calls import COLLECTIVES, Entry, ReduceScatter, check_group_works
+from harness.calls import COLLECTIVES, AllReduce, Entry, ReduceScatter, check_group_works
 from harness.errors import assert_mentions, naming_rank, refused
 from harness.processes import describe
 
@@ -161,26 +161,32 @@ def test_the_others_name_a_rank_that_aborted(rank):
     check_group_works(rank)
 
 
-def lose_a_peer_on_cuda(rank, killed):
+def lose_a_peer_on_cuda(rank, collective, how):
     check_group_works(rank)  # loads the kernels, which could take longer than the timeout
-    member = rank if killed else impatient(rank)
-    call = ReduceScatter(member, Entry((5000,)))
+    member = impatient(rank) if how == "never calls" else rank
+    call = collective(member, Entry((5000,)))
+    call.check()  # NCCL connects at its first call
     rank.process.meet("checked")
     if rank.index == 0:
         call.complete()
         torch.cuda.synchronize()
-    elif killed:
+    elif how == "is killed":
         die()
     else:
+        if how == "aborts":
+            member.process_group.abort()
         threading.Event().wait()
 
 
 @pytest.mark.cuda_only
-@each("killed", [False, True])
-def test_on_cuda_a_lost_rank_ends_the_process_with_its_name(launcher, killed):
+@each("collective", [ReduceScatter, AllReduce])  # one of ours, and one of NCCL's
+@each("how", ["never calls", "is killed", "aborts"])
+def test_on_cuda_a_lost_rank_ends_the_process_with_its_name(launcher, collective, how):
     with launcher.fresh(2) as ranks:
         outcomes = ranks.attempt(
-            lose_a_peer_on_cuda, arguments={"killed": killed}, grace=30 if killed else 1
+            lose_a_peer_on_cuda,
+            arguments={"collective": collective, "how": how},
+            grace=30 if how == "is killed" else 1,
         )
     assert outcomes[0].state == "exited" and outcomes[0].detail != 0, describe(outcomes)
     assert_mentions(outcomes[0].log, naming_rank(1))

@@ -1,5 +1,6 @@
 """Memory depends neither on the size of a message nor on the number of calls."""
 
+import math
 import random
 import resource
 import time
@@ -137,9 +138,13 @@ def test_all_to_all_under_activation_checkpointing(rank):
         return all_to_all_single(torch.empty_like(x), x * x).sin()
 
     def step(number):
-        x = rank.empty((50_000,)).fill_(0).requires_grad_()
-        checkpoint(layer, x, use_reentrant=False).sum().backward()
-        assert not x.grad.any()
+        x = rank.empty((2, 25_000)).fill_(rank.index + 1).requires_grad_()
+        (checkpoint(layer, x, use_reentrant=False).sum() * (rank.index + 3)).backward()
+        # Row r went to rank r, whose loss has the weight r + 3.
+        slope = 2 * (rank.index + 1) * math.cos((rank.index + 1) ** 2)
+        torch.testing.assert_close(
+            x.grad, x.new_tensor([[3 * slope], [4 * slope]]).expand_as(x.grad)
+        )
 
     with rank.expect(all_to_all=3 * 200):  # forward, again to recompute, and backward
         assert_levels_off(rank, step, 200)
