@@ -15,7 +15,7 @@ INSTALL := pip install --quiet --no-build-isolation --no-deps
 export PATH := $(if $(filter %-gpu,$(MAKECMDGOALS)),,$(BIN):)$(PATH)
 
 .PHONY: demo bench test test-python test-cpp test-full test-host-only lint format install clean
-.PHONY: chaos soak bench-host install-gpu test-gpu bench-gpu
+.PHONY: chaos soak bench-host install-gpu test-gpu memcheck-gpu bench-gpu
 .PHONY: bench-nodes test-install newest-venv
 
 demo: install
@@ -79,7 +79,7 @@ sanitize-%: $(VENV)/ready
 test-full: test-cpp
 	$(MAKE) test-python ARCHS="80-real;90-real;100" PYTEST_ARGS=
 	$(MAKE) test-host-only
-	$(MAKE) test-python VENV=.venv-newest TORCH=torch
+	$(MAKE) test-python VENV=.venv-newest TORCH=torch PYTEST_ARGS=
 
 # A wheel with neither CUDA nor UCX, in an environment that borrows the other's packages.
 BARE := build/host-only
@@ -111,6 +111,11 @@ install-gpu:
 
 test-gpu: install-gpu
 	$(WITH_GPU_BUILD) -m pytest --device=cuda $(PYTEST_ARGS)
+
+memcheck-gpu: install-gpu
+	compute-sanitizer --target-processes all --error-exitcode 1 --report-api-errors no \
+		env $(WITH_GPU_BUILD) -m pytest --device=cuda $(PYTEST_ARGS) \
+		$(addprefix tests/python/test_,values.py shapes.py symmetric_memory.py)
 
 bench-gpu: install-gpu
 	$(WITH_GPU_BUILD) benchmarks/gpu
