@@ -7,6 +7,7 @@
 #include "backend/interrupts.hpp"
 #include "symm_mem/error.hpp"
 #include "symm_mem/process.hpp"
+#include "symm_mem/thread.hpp"
 
 namespace fsdp {
 namespace {
@@ -71,7 +72,7 @@ void GlooGuard::run(Wait wait) const {
   std::future<void> done = task.get_future();
   std::thread waiter;
   try {
-    waiter = std::thread(std::move(task));
+    waiter = startThread(std::move(task));
   } catch (const std::system_error& error) {
     health_->fail(concat("rank ", health_->rank(), " could not start a thread: ", error.what()));
     throw GroupFailure(health_->failure());

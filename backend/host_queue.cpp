@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "backend/interrupts.hpp"
+#include "symm_mem/thread.hpp"
 
 namespace fsdp {
 namespace {
@@ -195,7 +196,10 @@ HostQueue::HostQueue(int rank, std::function<void()> whileWaiting)
 // Throwing would leave the call in the queue, to run later on tensors that the caller has reused.
 bool HostQueue::startWorkers() {
   try {
-    while (workers_.size() < kWorkers) workers_.emplace_back([state = state_] { state->serve(); });
+    workers_.reserve(kWorkers);
+    while (workers_.size() < kWorkers) {
+      workers_.push_back(startThread([state = state_] { state->serve(); }));
+    }
     return true;
   } catch (const std::system_error&) {
     TORCH_WARN_ONCE("fsdp: no thread could be started, so an asynchronous call was made at once");

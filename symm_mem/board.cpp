@@ -38,8 +38,11 @@ Board::Board(Provider& hostMemory, Rendezvous& rendezvous)
     : rendezvous_(rendezvous),
       rank_(rendezvous.rank()),
       size_(rendezvous.size()),
-      window_(hostMemory, rendezvous, sizeof(Entry)) {
+      window_(hostMemory, rendezvous, sizeof(Entry)),
+      watch_(std::make_shared<const Rendezvous::Watch>(
+          [this](const std::vector<int>& missing) { return whyNeverComes(missing); })) {
   entryOf(rank_).process = thisProcess();
+  rendezvous.setWatch(watch_);
 }
 
 Board::~Board() {
@@ -92,6 +95,17 @@ std::optional<std::string> Board::whyGone(int peer) const {
   if (entry.left != 0) return rendezvous_.nameOf(peer) + " has destroyed the group or exited";
   if (const auto death = deathOf(entry.process)) return rendezvous_.nameOf(peer) + ' ' + *death;
   return std::nullopt;
+}
+
+std::string Board::whyNeverComes(const std::vector<int>& missing) const {
+  if (failed()) return failure();
+  for (const int peer : missing) {
+    if (const auto gone = whyGone(peer)) {
+      return concat(*gone, ", while ", rendezvous_.nameOf(rank_),
+                    " waited for it to set up shared memory");
+    }
+  }
+  return {};
 }
 
 void Board::pin(Pin pin, const std::string& note) {

@@ -18,7 +18,7 @@ class Board {
     uint32_t fingerprint;
   };
 
-  // Collective. `hostMemory` provides host windows.
+  // Collective. `hostMemory` provides host windows. It becomes the watch of `rendezvous`.
   Board(Provider& hostMemory, Rendezvous& rendezvous);
   // Tells the peers that this rank has left.
   ~Board();
@@ -45,11 +45,13 @@ class Board {
  private:
   struct Entry;
   Entry& entryOf(int rank) const;
+  std::string whyNeverComes(const std::vector<int>& missing) const;
 
   const Rendezvous& rendezvous_;
   int rank_;
   int size_;
   SymmetricWindow window_;
+  std::shared_ptr<const Rendezvous::Watch> watch_;
   std::atomic<bool> failing_{false};
 };
 

@@ -10,7 +10,8 @@
 #include <cstring>
 #include <map>
 #include <optional>
-#include <thread>
+
+#include "symm_mem/thread.hpp"
 
 namespace fsdp {
 namespace {
@@ -93,7 +94,7 @@ class Server {
     checkSystem(bind(socket_.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
                 "bind");
     try {
-      std::thread([this] { serve(); }).detach();
+      startThread([this] { serve(); }).detach();
     } catch (const std::system_error& error) {
       throw Unavailable(concat("no thread could be started: ", error.what()));
     }

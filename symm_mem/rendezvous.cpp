@@ -53,7 +53,13 @@ std::vector<std::string> Rendezvous::allGather(const std::string& value) {
   if (size_ == 1) return {value};
   const uint64_t exchange = exchanges_++;
   store_->set(keyOf(exchange, rank_), value);
-  auto values = collect(exchange, value, [](const std::string&) {});
+  std::vector<int> suspects;
+  auto values = collect(exchange, value, [&](const std::vector<int>& missing) {
+    const auto watch = watch_.lock();
+    const std::string reason = watch ? (*watch)(missing) : std::string();
+    // A rank may have come and gone since we looked, so it takes a second look.
+    if (!reason.empty() && std::exchange(suspects, missing) == missing) throw GroupFailure(reason);
+  });
   // Every peer has reached this exchange, so it has read the one before.
   if (!spentKey_.empty()) store_->erase(spentKey_);
   spentKey_ = keyOf(exchange, rank_);
@@ -78,7 +84,8 @@ std::string Rendezvous::decide(const std::function<std::string()>& attempt, cons
 // Rank 0's own key says whom it waits for, so that the others can name them too.
 std::string Rendezvous::answerAll(uint64_t exchange, const std::string& own, const Judge& judge) {
   std::string published;
-  auto values = collect(exchange, own, [&](const std::string& missing) {
+  auto values = collect(exchange, own, [&](const std::vector<int>& ranks) {
+    const std::string missing = namesOf(ranks);
     if (std::exchange(published, missing) != missing) store_->set(keyOf(exchange, 0), missing);
   });
   std::vector<std::string> answers(size_);
@@ -106,7 +113,7 @@ std::string Rendezvous::awaitAnswer(uint64_t exchange) {
 
 std::vector<std::string> Rendezvous::collect(
     uint64_t exchange, const std::string& own,
-    const std::function<void(const std::string&)>& stillMissing) {
+    const std::function<void(const std::vector<int>&)>& stillMissing) {
   std::vector<std::string> values(size_);
   values[rank_] = own;
   std::vector<int> missing(size_);
@@ -118,7 +125,7 @@ std::vector<std::string> Rendezvous::collect(
       if (found) values[peer] = std::move(*found);
       return found.has_value();
     });
-    if (!missing.empty()) stillMissing(namesOf(missing));
+    if (!missing.empty()) stillMissing(missing);
     return missing.empty();
   };
   await(allCame, [&] { return namesOf(missing); });

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace fsdp {
@@ -53,6 +54,11 @@ class Rendezvous {
   std::string nameOf(int rank) const { return namesOf({rank}); }
   std::string namesOf(std::vector<int> ranks) const;
 
+  // Says why one of the `missing` ranks will never come, if that is known. The store cannot tell.
+  using Watch = std::function<std::string(const std::vector<int>& missing)>;
+  // allGather asks it for as long as it exists.
+  void setWatch(std::weak_ptr<const Watch> watch) { watch_ = std::move(watch); }
+
   // Collective, but without traffic. Each rank passes the members of its own part, itself included.
   Rendezvous among(const std::vector<int>& members);
 
@@ -70,8 +76,9 @@ class Rendezvous {
 
  private:
   std::string keyOf(uint64_t exchange, int rank) const;
-  std::vector<std::string> collect(uint64_t exchange, const std::string& own,
-                                   const std::function<void(const std::string&)>& stillMissing);
+  std::vector<std::string> collect(
+      uint64_t exchange, const std::string& own,
+      const std::function<void(const std::vector<int>&)>& stillMissing);
   std::string answerAll(uint64_t exchange, const std::string& own, const Judge& judge);
   std::string awaitAnswer(uint64_t exchange);
   // Polls until `done`. If the wait must end first, the error says that it was for `missing`.
@@ -84,6 +91,7 @@ class Rendezvous {
   int rank_;
   int size_;
   std::shared_ptr<Patience> patience_;
+  std::weak_ptr<const Watch> watch_;
   uint64_t exchanges_ = 0;
   std::string spentKey_;
 };

@@ -12,6 +12,7 @@
 #include "backend/tracing/dump.hpp"
 #include "backend/tracing/recorder.hpp"
 #include "symm_mem/fork.hpp"
+#include "symm_mem/thread.hpp"
 
 namespace fsdp::tracing {
 namespace {
@@ -105,7 +106,7 @@ FailureDump::FailureDump(uint64_t globalRank, std::function<bool()> hasFailed)
   std::call_once(registered,
                  [] { c10d::DebugInfoWriter::registerWriter(std::make_unique<Writer>()); });
   if (!isAskedFor()) return;
-  std::call_once(shared().watching, [] { std::thread(watchAll).detach(); });
+  std::call_once(shared().watching, [] { startThread(watchAll).detach(); });
   const std::lock_guard lock(shared().mutex);
   shared().groups.push_back(this);
 }
@@ -145,7 +146,7 @@ void dumpFlightRecord() {
       c10d::getCvarInt({"TORCH_FR_WAIT_TIMEOUT_DUMP_MILSEC"}, forNccl));
   std::packaged_task<void()> task(writeWithStacks);
   const std::future<void> written = task.get_future();
-  std::thread(std::move(task)).detach();
+  startThread(std::move(task)).detach();
   written.wait_for(limit);
 }
 

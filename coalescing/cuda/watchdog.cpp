@@ -4,6 +4,7 @@
 
 #include "coalescing/description.hpp"
 #include "symm_mem/error.hpp"
+#include "symm_mem/thread.hpp"
 
 namespace fsdp {
 namespace {
@@ -43,7 +44,7 @@ Watchdog::Watchdog(Device& device, Board& board, Graphs& graphs, const Topology&
       abortWord_(device.makeHostWords(1)),
       unbalancedWord_(device.makeHostWords(1)),
       rescueStream_(device.makeStream()),
-      thread_([this] { watch(); }) {}
+      thread_(startThread([this] { watch(); })) {}
 
 Watchdog::~Watchdog() {
   drain();

@@ -8,6 +8,7 @@
 
 #include "coalescing/health/inquiry.hpp"
 #include "symm_mem/error.hpp"
+#include "symm_mem/thread.hpp"
 
 namespace fsdp {
 
@@ -19,7 +20,7 @@ class Health::State : public std::enable_shared_from_this<State> {
     const std::lock_guard lock(mutex_);
     if (alone_ || thread_.joinable() || stopping_) return;
     try {
-      thread_ = std::thread([self = shared_from_this()] { self->watch(); });
+      thread_ = startThread([self = shared_from_this()] { self->watch(); });
       running_ = true;
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): waits then judge alone
     }

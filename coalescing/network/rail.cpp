@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "symm_mem/record.hpp"
+#include "symm_mem/thread.hpp"
 
 namespace fsdp {
 namespace {
@@ -72,7 +73,7 @@ Rail::Rail(Rendezvous& group, const Node& node, Board& board,
   for (Peer& peer : peers_) {
     messenger_->receive(peer.node, kNoticeLane, {std::as_writable_bytes(std::span(peer.notice))});
   }
-  thread_ = std::thread([this] { serve(); });
+  thread_ = startThread([this] { serve(); });
 }
 
 Rail::~Rail() {

@@ -1,6 +1,7 @@
 """Asynchronous calls: `Work`, futures, order of issue and the lifetime of tensors."""
 
 import gc
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -232,4 +233,20 @@ def test_a_rank_that_can_start_no_thread_makes_the_call_itself(rank):
     call = ReduceScatter(rank, Entry((50,)), seed=1)
     with rank.expect(reduce_scatter=1), no_more_heap():  # a thread's stack is such memory
         assert call.issue(async_op=True).is_completed()
+    call.verify()
+
+
+@pytest.mark.host_only("CUDA calls need no thread")
+@on_ranks(2, fresh=True)
+def test_a_rank_with_no_memory_starts_no_thread_on_an_old_stack(rank):
+    # Such a thread would start, and the C library could then end the process.
+    ReduceScatter(rank, Entry((50,))).check()
+    together = threading.Barrier(8)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(together.wait, [60] * 8))
+    call = ReduceScatter(rank, Entry((50,)), seed=1)
+    before = set(os.listdir("/proc/self/task"))
+    with rank.expect(reduce_scatter=1), no_more_heap():
+        call.issue(async_op=True).wait()
+    assert set(os.listdir("/proc/self/task")) <= before
     call.verify()

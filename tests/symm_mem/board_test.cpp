@@ -77,6 +77,43 @@ TEST(Board, TellsWhoHasLeft) {
   });
 }
 
+TEST(Board, ARankThatGoesWhileMemoryIsBeingMappedIsNamed) {
+  HeapProvider provider;
+  runRanks(3, [&](Rank& self) {
+    const Board board(provider, self.rendezvous);
+    if (self.rank == 1) return;
+    EXPECT_EQ(messageOf<GroupFailure>([&] { self.rendezvous.allGather("windows"); }),
+              concat("rank 1 has destroyed the group or exited, while rank ", self.rank,
+                     " waited for it to set up shared memory"));
+    self.barrier();
+  });
+}
+
+TEST(Board, AFailureEndsTheWaitToMapMemory) {
+  HeapProvider provider;
+  runRanks(2, [&](Rank& self) {
+    Board board(provider, self.rendezvous);
+    if (self.rank == 1) {
+      board.fail("rank 1 aborted the group");
+    } else {
+      EXPECT_EQ(messageOf<GroupFailure>([&] { self.rendezvous.allGather("windows"); }),
+                "rank 1 aborted the group");
+    }
+    self.barrier();
+  });
+}
+
+TEST(Board, ARankMayLeaveAsSoonAsItHasTheValues) {
+  HeapProvider provider;
+  runRanks(4, [&](Rank& self) {
+    for (int round = 0; round < 100; ++round) {
+      const Board board(provider, self.rendezvous);
+      EXPECT_EQ(self.rendezvous.allGather(concat(self.rank)),
+                (std::vector<std::string>{"0", "1", "2", "3"}));
+    }
+  });
+}
+
 // What two ranks need if one is a fork of the other: the store is a socket between them, and the
 // windows are the halves of memory that both have inherited.
 class ForkedRank : public MemoryStore, public Provider {
