@@ -12,6 +12,7 @@ import fsdp_backend as fb
 from harness import each, moe, on_ranks
 from harness.adapter import gathering, unattached
 from harness.data import assert_all_same
+from hygiene.inspection import eventually
 
 EXCHANGES = [moe.functional, moe.in_place, moe.async_lists]
 
@@ -144,7 +145,11 @@ def tensor_bytes():
 @each("exchange", EXCHANGES[:2])
 def test_memory_levels_off_over_many_steps(rank, exchange):
     model = moe.build(rank, "fsdp2", exchange, fb.checkpoint_context)
-    x, losses, levels = moe.batch(rank), [], []
+    x, losses = moe.batch(rank), []
+
+    def held():
+        return tensor_bytes() - sum(loss.nbytes for loss in losses)
+
     gc.collect()
     gc.disable()  # a reference cycle would hold a step's memory for an unknown time
     try:
@@ -152,10 +157,11 @@ def test_memory_levels_off_over_many_steps(rank, exchange):
             x.detach().copy_(moe.batch(rank, index).detach())  # other splits in each step
             losses.append(model(x))  # a finished graph must hold nothing of ours
             losses[-1].backward()
-            if index % 8 == 0:
-                held = tensor_bytes() - sum(loss.nbytes for loss in losses)
-                levels.append((held, rank.memory()["pool_bytes"]))
-                assert torch._C._distributed_c10d._get_work_registry_size() == 0
+            if index == 8:
+                level, pool = held(), rank.memory()["pool_bytes"]
+            assert torch._C._distributed_c10d._get_work_registry_size() == 0
+        # The queue's thread lets go of a call's outputs just after it has woken the waiter.
+        eventually(lambda: held() <= level, seconds=10)
     finally:
         gc.enable()
-    assert levels[0] == levels[1] == levels[2], levels
+    assert rank.memory()["pool_bytes"] == pool
