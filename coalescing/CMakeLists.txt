@@ -5,7 +5,7 @@ add_library(fsdp_coalescing STATIC
   cuda/channel.cpp cuda/copy_engines.cpp cuda/graphs.cpp cuda/parts.cpp cuda/tables.cpp
   cuda/watchdog.cpp
   health/attendance.cpp health/health.cpp health/inquiry.cpp health/roll_call.cpp
-  host/channel.cpp host/mover.cpp host/reduce.cpp host/reduce_avx2.cpp
+  host/channel.cpp host/mover.cpp host/reduce.cpp host/reduce_avx2.cpp host/reduce_avx512.cpp
   network/device_network.cpp network/host_network.cpp network/legs.cpp network/rail.cpp)
 target_link_libraries(fsdp_coalescing PUBLIC fsdp_symm_mem)
 

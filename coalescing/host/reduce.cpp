@@ -54,7 +54,8 @@ void reducePortably(const HostRun& run, const Arithmetic& arithmetic, uint64_t f
 }
 
 void reduceOnHost(const HostRun& run, const Arithmetic& arithmetic) {
-  reducePortably(run, arithmetic, reduceWithAvx2(run, arithmetic));
+  const uint64_t done = reduceWithAvx2(run, arithmetic, reduceWithAvx512(run, arithmetic));
+  reducePortably(run, arithmetic, done);
 }
 
 }  // namespace fsdp

@@ -21,8 +21,12 @@ void reduceOnHost(const HostRun& run, const Arithmetic& arithmetic);
 // Does the scalars from `first` on.
 void reducePortably(const HostRun& run, const Arithmetic& arithmetic, uint64_t first = 0);
 
-// Does as many leading scalars as it can, and returns their number: none if the processor lacks
-// AVX2 or F16C, or the sum is not in fp32.
-uint64_t reduceWithAvx2(const HostRun& run, const Arithmetic& arithmetic);
+// Does as many scalars from `first` on as it can, and returns where they end. It does none if the
+// processor lacks AVX2 or F16C, or the sum is not in fp32.
+uint64_t reduceWithAvx2(const HostRun& run, const Arithmetic& arithmetic, uint64_t first = 0);
+
+// The same from the start, with AVX-512's BF16. It takes only plain sums and averages of bf16 into
+// cached bf16, and stops before the first vector whose result has a NaN or a denormal.
+uint64_t reduceWithAvx512(const HostRun& run, const Arithmetic& arithmetic);
 
 }  // namespace fsdp

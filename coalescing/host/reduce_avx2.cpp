@@ -44,7 +44,8 @@ FSDP_AVX2 Pair combine(Pair sofar, Pair next) {
 
 // `Sources` is their number, or zero if that is not known until now.
 template <class From, class To, Reduction Kind, int Sources = 0>
-FSDP_AVX2 void reduceVectors(const HostRun run, const Arithmetic arithmetic, uint64_t count) {
+FSDP_AVX2 void reduceVectors(const HostRun run, const Arithmetic arithmetic, uint64_t begin,
+                             uint64_t end) {
   auto* to = reinterpret_cast<To*>(run.to);
   const int sourceCount = Sources != 0 ? Sources : arithmetic.sources;
   // A copy of our own, which no store can change.
@@ -57,12 +58,12 @@ FSDP_AVX2 void reduceVectors(const HostRun run, const Arithmetic arithmetic, uin
                            arithmetic.scale == 1 && !arithmetic.accumulate;
   const bool bypassCache = run.bypassCache && reinterpret_cast<uintptr_t>(to) % sizeof(__m256) == 0;
 
-  for (uint64_t index = 0; index < count; index += kStride) {
+  for (uint64_t index = begin; index < end; index += kStride) {
     std::array<Pair, kPairs> sums;
     const auto sourceAt = [&](int source) {
       const From* next = reinterpret_cast<const From*>(sources[source]) + index;
       if (bypassCache) [[unlikely]] {
-        readAhead(next, kStride * sizeof(From), (count - index) * sizeof(From));
+        readAhead(next, kStride * sizeof(From), (end - index) * sizeof(From));
       }
       return next;
     };
@@ -115,30 +116,31 @@ bool hasInstructions() {
 
 }  // namespace
 
-uint64_t reduceWithAvx2(const HostRun& run, const Arithmetic& arithmetic) {
+uint64_t reduceWithAvx2(const HostRun& run, const Arithmetic& arithmetic, uint64_t first) {
   static const bool supported = hasInstructions();
-  if (!supported || !isSmallFloat(run.sourceType) || !isSmallFloat(run.toType)) return 0;
-  const uint64_t count = run.count / kStride * kStride;
+  if (!supported || !isSmallFloat(run.sourceType) || !isSmallFloat(run.toType)) return first;
+  const uint64_t end = first + (run.count - first) / kStride * kStride;
   withSmallFloat(run.sourceType, [&](auto from) {
     withSmallFloat(run.toType, [&](auto to) {
       using From = decltype(from);
       using To = decltype(to);
       if constexpr (std::is_same_v<From, BFloat16> && std::is_same_v<To, BFloat16>) {
-        kernelFor<Unsorted, Unsorted>(arithmetic)(run, arithmetic, count);
+        kernelFor<Unsorted, Unsorted>(arithmetic)(run, arithmetic, first, end);
       } else {
-        kernelFor<From, To>(arithmetic)(run, arithmetic, count);
+        kernelFor<From, To>(arithmetic)(run, arithmetic, first, end);
       }
     });
   });
-  return count;
+  return end;
 }
 
 }  // namespace fsdp
 
 #else
 
-uint64_t fsdp::reduceWithAvx2(const HostRun& /*run*/, const Arithmetic& /*arithmetic*/) {
-  return 0;
+uint64_t fsdp::reduceWithAvx2(const HostRun& /*run*/, const Arithmetic& /*arithmetic*/,
+                              uint64_t first) {
+  return first;
 }
 
 #endif

@@ -15,12 +15,13 @@ namespace fsdp::test {
 namespace {
 
 using Scalars = std::vector<uint64_t>;
+using Kernel = void(const HostRun&, const Arithmetic&);
 
 constexpr std::array kSmallFloats{Scalar::F32, Scalar::BF16, Scalar::F16};
 
 // One reduction, on buffers that end exactly where their allocations do.
 struct Job {
-  Scalars run(void (*kernel)(const HostRun&, const Arithmetic&)) const {
+  Scalars run(Kernel* kernel) const {
     const auto pack = [&](Scalar type, const Scalars& scalars) {
       std::vector<std::byte> bytes((skew + scalars.size()) * widthOf(type));
       for (size_t index = 0; index < scalars.size(); ++index) {
@@ -70,8 +71,8 @@ void withAvx2(const HostRun& run, const Arithmetic& arithmetic) {
 }
 
 // Bit for bit, but for the payloads of NaNs, which the API does not promise.
-std::string differenceBetweenKernels(const Job& job) {
-  const Scalars fast = job.run(withAvx2);
+std::string differenceBetweenKernels(const Job& job, Kernel* kernel = withAvx2) {
+  const Scalars fast = job.run(kernel);
   const Scalars plain = job.run(portably);
   const auto isNan = [&](uint64_t bits) { return std::isnan(decodeFloat(job.to, bits)); };
   for (size_t index = 0; index < fast.size(); ++index) {
@@ -157,6 +158,70 @@ TEST_F(Avx2, CastsEveryShortFloatAndEveryTieAlike) {
   for (const Scalar type : {Scalar::BF16, Scalar::F16}) {
     EXPECT_EQ(differenceBetweenKernels({type, Scalar::F32, {every}, every}), "");
     EXPECT_EQ(differenceBetweenKernels({Scalar::F32, type, {aroundTies}, aroundTies}), "");
+  }
+}
+
+class Avx512 : public testing::Test {
+ protected:
+  void SetUp() override {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512bf16")) return;
+#endif
+    GTEST_SKIP() << "this processor has no AVX-512 BF16";
+  }
+
+  // Of either sign, and close enough in size that sums often tie.
+  static Job ordinaryJob(Random& random, size_t sources, size_t count) {
+    Job job{Scalar::BF16, Scalar::BF16, std::vector(sources, Scalars(count)), Scalars(count)};
+    for (Scalars& source : job.sources) {
+      for (uint64_t& bits : source) bits = 0x3c00 | (random.next() & 0x83ff);
+    }
+    return job;
+  }
+
+  template <uint64_t Done>
+  static void doing(const HostRun& run, const Arithmetic& arithmetic) {
+    EXPECT_EQ(reduceWithAvx512(run, arithmetic), Done);
+    reducePortably(run, arithmetic, Done);
+  }
+};
+
+TEST_F(Avx512, SumsAndAveragesAsThePortableKernelDoes) {
+  Random random(3);
+  for (int variant = 0; variant < 2 * 2 * 8; ++variant) {
+    Job job = ordinaryJob(random, 1 + variant / 4, 4096 + random.below(32));
+    job.arithmetic.reduction = variant % 2 == 0 ? Reduction::Sum : Reduction::Avg;
+    job.inPlace = variant / 2 % 2 == 1;
+    job.skew = random.below(32);
+    // An overflow, and a zero with a sign.
+    for (Scalars& source : job.sources) std::ranges::copy(Scalars{0x7f7f, 0x8000}, &source[40]);
+    ASSERT_EQ(differenceBetweenKernels(job, doing<4096>), "") << "variant " << variant;
+  }
+}
+
+TEST_F(Avx512, LeavesNansAndDenormalsToTheOtherKernels) {
+  Random random(4);
+  // A NaN, two infinities, a denormal, and two normals with a denormal between them.
+  for (const auto& [first, second] :
+       {std::pair{0x7f81, 0}, {0x7f80, 0xff80}, {0x0001, 0}, {0x0081, 0x8080}}) {
+    for (size_t index = 96; index < 128; ++index) {
+      Job job = ordinaryJob(random, 2, 300);
+      job.inPlace = true;
+      job.sources[0][index] = first;
+      job.sources[1][index] = second;
+      ASSERT_EQ(differenceBetweenKernels(job, doing<96>), "");
+      ASSERT_EQ(job.run(reduceOnHost), job.run(withAvx2));
+    }
+  }
+}
+
+TEST_F(Avx512, TakesNoOtherArithmetic) {
+  Random random(5);
+  Job job = ordinaryJob(random, 2, 64);
+  for (const Arithmetic& other :
+       {Arithmetic{.reduction = Reduction::Max}, {.accumulate = true}, {.scale = 0.5}}) {
+    job.arithmetic = other;
+    job.run(doing<0>);
   }
 }
 
