@@ -73,8 +73,8 @@ void GlooGuard::run(Wait wait) const {
   std::thread waiter;
   try {
     waiter = startThread(std::move(task));
-  } catch (const std::system_error& error) {
-    health_->fail(concat("rank ", health_->rank(), " could not start a thread: ", error.what()));
+  } catch (const Unavailable& error) {
+    health_->fail(concat("on rank ", health_->rank(), ", ", error.what()));
     throw GroupFailure(health_->failure());
   }
   const auto endsWithin = [&](std::chrono::milliseconds time) {

@@ -201,7 +201,7 @@ bool HostQueue::startWorkers() {
       workers_.push_back(startThread([state = state_] { state->serve(); }));
     }
     return true;
-  } catch (const std::system_error&) {
+  } catch (const Unavailable&) {
     TORCH_WARN_ONCE("fsdp: no thread could be started, so an asynchronous call was made at once");
     return false;
   }

@@ -93,11 +93,7 @@ class Server {
     const sockaddr_un address = addressOf(name_);
     checkSystem(bind(socket_.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
                 "bind");
-    try {
-      startThread([this] { serve(); }).detach();
-    } catch (const std::system_error& error) {
-      throw Unavailable(concat("no thread could be started: ", error.what()));
-    }
+    startThread([this] { serve(); }).detach();
   }
 
   // The server's name, its user, and a secret.

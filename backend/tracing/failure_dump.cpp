@@ -97,6 +97,17 @@ void writeWithStacks() {
   if (shared().readsStacks) write(/*withStacks=*/true);
 }
 
+// A poorer dump must neither fail a group nor hide why one failed.
+template <class Body>
+bool tryInBackground(Body body) try {
+  startThread(std::move(body)).detach();
+  return true;
+} catch (const Unavailable& error) {
+  LOG(WARNING) << "fsdp: the flight recorder's dump may be late or lack stacks, as "
+               << error.what();
+  return false;
+}
+
 }  // namespace
 
 FailureDump::FailureDump(uint64_t globalRank, std::function<bool()> hasFailed)
@@ -106,7 +117,7 @@ FailureDump::FailureDump(uint64_t globalRank, std::function<bool()> hasFailed)
   std::call_once(registered,
                  [] { c10d::DebugInfoWriter::registerWriter(std::make_unique<Writer>()); });
   if (!isAskedFor()) return;
-  std::call_once(shared().watching, [] { startThread(watchAll).detach(); });
+  std::call_once(shared().watching, [] { tryInBackground(watchAll); });
   const std::lock_guard lock(shared().mutex);
   shared().groups.push_back(this);
 }
@@ -146,8 +157,7 @@ void dumpFlightRecord() {
       c10d::getCvarInt({"TORCH_FR_WAIT_TIMEOUT_DUMP_MILSEC"}, forNccl));
   std::packaged_task<void()> task(writeWithStacks);
   const std::future<void> written = task.get_future();
-  startThread(std::move(task)).detach();
-  written.wait_for(limit);
+  if (tryInBackground(std::move(task))) written.wait_for(limit);
 }
 
 void stopReadingStacks() {

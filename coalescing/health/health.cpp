@@ -22,7 +22,7 @@ class Health::State : public std::enable_shared_from_this<State> {
     try {
       thread_ = startThread([self = shared_from_this()] { self->watch(); });
       running_ = true;
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): waits then judge alone
+    } catch (const Unavailable&) {  // NOLINT(bugprone-empty-catch): waits then judge alone
     }
   }
 

@@ -64,16 +64,24 @@ Rail::Rail(Rendezvous& group, const Node& node, Board& board,
     const int other = (node.index + step) % node.count;
     peers_.push_back({other, parseIndex(splitFields(members.at(other)).at(0), group.size())});
   }
-  group.decide([&] {
-    Texts addresses;
-    for (const std::string& member : members) addresses.push_back(splitFields(member).at(1));
-    messenger_->connect(node.index, addresses);
-    return std::string();
-  });
-  for (Peer& peer : peers_) {
-    messenger_->receive(peer.node, kNoticeLane, {std::as_writable_bytes(std::span(peer.notice))});
+  std::unique_lock lock(mutex_);  // holds the thread back until all ranks have one
+  try {
+    group.decide([&] {
+      Texts addresses;
+      for (const std::string& member : members) addresses.push_back(splitFields(member).at(1));
+      messenger_->connect(node.index, addresses);
+      thread_ = startThread([this] { serve(); });
+      return std::string();
+    });
+    for (Peer& peer : peers_) {
+      messenger_->receive(peer.node, kNoticeLane, {std::as_writable_bytes(std::span(peer.notice))});
+    }
+  } catch (...) {
+    closing_ = true;
+    lock.unlock();
+    if (thread_.joinable()) thread_.join();
+    throw;
   }
-  thread_ = startThread([this] { serve(); });
 }
 
 Rail::~Rail() {

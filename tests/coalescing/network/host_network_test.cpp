@@ -72,6 +72,29 @@ TEST(HostNetwork, RandomCallsGiveTheTwoLevelResultInAnyNumbering) {
   }
 }
 
+TEST(HostNetwork, IfOneRankCannotConnectAllGiveUp) {
+  struct CutOff : MemoryMessenger {
+    using MemoryMessenger::MemoryMessenger;
+    void connect(int /*self*/, const std::vector<std::string>& /*addresses*/) override {
+      throw Unavailable("there is no route");
+    }
+  };
+  MemoryNetwork wires;
+  runRanks(4, [&](Rank& self) {
+    HeapProvider heap(self.rank / 2);
+    Pool pool(heap);
+    const Node node = findNode(self.rendezvous, heap);
+    Rendezvous withinNode = self.rendezvous.among(node.members);
+    HostChannel channel(withinNode, pool, {kTestStagingBytes});
+    const auto open = [&]() -> std::unique_ptr<Messenger> {
+      if (self.rank == 2) return std::make_unique<CutOff>(wires, self.rank);
+      return std::make_unique<MemoryMessenger>(wires, self.rank);
+    };
+    EXPECT_EQ(messageOf<Unavailable>([&] { HostNetwork(self.rendezvous, node, channel, open); }),
+              "on rank 2, there is no route");
+  });
+}
+
 TEST(HostNetwork, ANodeSendsEachOtherNodeItsShareOnce) {
   const Hosts hosts{0, 0, 1, 1, 2, 2};
   constexpr uint64_t kElements = 60'000;
