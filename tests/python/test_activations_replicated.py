@@ -155,8 +155,8 @@ def test_a_tensor_that_changes_unseen_on_one_rank_cannot_reach_another(rank):
         handle = scope.scatter([(tensor, tensor, True)], None)
         _C.end_scope(backend, scope, False)
         assert not tensor.data.zero_().any()
-    rank.process.meet("changed")
     with rank.record() as activity:
+        rank.process.meet("changed")  # only now, since reading the report also settles offers
         if rank.index == 0:
             handle = keeper.scatter_without_settling(tensor)
         keeper.scatter([])
