@@ -7,3 +7,5 @@ fsdp_add_test(cuda_executor_test
   copy_engine_form_test.cpp failure_test.cpp graph_test.cpp kernel_form_test.cpp memory_test.cpp
   network_test.cpp ordering_test.cpp setup_test.cpp tables_test.cpp)
 target_link_libraries(cuda_executor_test PRIVATE fsdp_simulated_device)
+# The longest starts first, so that the others run beside it.
+set_tests_properties(cuda_executor_test PROPERTIES COST 100)
