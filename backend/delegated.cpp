@@ -167,11 +167,11 @@ void ProcessGroupFSDP::monitoredBarrier(const c10d::BarrierOptions& options, boo
 
 // These involve two ranks, so they have no turn among the group's collectives.
 WorkPtr ProcessGroupFSDP::pointToPoint(std::string_view name, const Tensors& tensors,
-                                       std::optional<int> peer, std::function<WorkPtr()> call) {
+                                       std::optional<int> peer, int tag,
+                                       std::function<WorkPtr()> call) {
   runBody([&] { group_.health->throwIfFailed(); });
-  WorkPtr work = tensors[0].is_cuda()
-                     ? block_.callOrHold(std::move(call))
-                     : block_.track(guardTransfer(call, name, peer, gloo_, group_.health));
+  WorkPtr work = tensors[0].is_cuda() ? block_.callOrHold(std::move(call))
+                                      : block_.track(guardTransfer(call, name, peer, tag, group_));
   group_.report.countCall(name, Report::kStock, name == "send" ? tensors[0].nbytes() : 0);
   return work;
 }
@@ -179,22 +179,23 @@ WorkPtr ProcessGroupFSDP::pointToPoint(std::string_view name, const Tensors& ten
 WorkPtr ProcessGroupFSDP::send(Tensors& tensors, int destination, int tag) {
   c10d::Backend& stock = stockFor(tensors.at(0).device());
   tracer_.tracePointToPoint(/*sends=*/true, tensors[0], destination);
-  return pointToPoint("send", tensors, destination, [&stock, tensors, destination, tag]() mutable {
-    return stock.send(tensors, destination, tag);
-  });
+  return pointToPoint("send", tensors, destination, tag,
+                      [&stock, tensors, destination, tag]() mutable {
+                        return stock.send(tensors, destination, tag);
+                      });
 }
 
 WorkPtr ProcessGroupFSDP::recv(Tensors& tensors, int source, int tag) {
   c10d::Backend& stock = stockFor(tensors.at(0).device());
   tracer_.tracePointToPoint(/*sends=*/false, tensors[0], source);
-  return pointToPoint("recv", tensors, source, [&stock, tensors, source, tag]() mutable {
+  return pointToPoint("recv", tensors, source, tag, [&stock, tensors, source, tag]() mutable {
     return stock.recv(tensors, source, tag);
   });
 }
 
 WorkPtr ProcessGroupFSDP::recvAnysource(Tensors& tensors, int tag) {
   c10d::Backend& stock = stockFor(tensors.at(0).device());
-  return pointToPoint("recv", tensors, std::nullopt, [&stock, tensors, tag]() mutable {
+  return pointToPoint("recv", tensors, std::nullopt, tag, [&stock, tensors, tag]() mutable {
     return stock.recvAnysource(tensors, tag);
   });
 }

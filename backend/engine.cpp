@@ -35,10 +35,10 @@ Engine::Engine(Group& group, BackendPtr stock, BackendPtr gloo, at::Device devic
     : group_(group),
       stock_(std::move(stock)),
       device_(device),
-      splitCheck_(gloo, device.type()),
+      splitCheck_(std::move(gloo), device.type()),
       limits_(limits),
       timeout_(std::chrono::milliseconds::max()),
-      guard_(std::move(gloo), group.health,
+      guard_(group.connections, group.health,
              [this] { return patience_->whyStop(concat("rank ", group_.rank)); }),
       rendezvous_(group.keysFor(c10::DeviceTypeName(device.type())), group.rank, group.size,
                   patience_) {

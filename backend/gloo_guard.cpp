@@ -1,7 +1,6 @@
 #include "backend/gloo_guard.hpp"
 
 #include <future>
-#include <set>
 
 #include "backend/gloo_tree.hpp"
 #include "backend/interrupts.hpp"
@@ -14,8 +13,11 @@ namespace {
 
 // Gloo does not wake a wait whose bytes were on their way when the connection closed.
 constexpr std::chrono::milliseconds kLastChance{300};
-// Gloo has a set of connections for each interface, and picks one by the tag.
-constexpr int kMostInterfaces = 16;
+// These count looks and not time, which also passes for a stopped process. A wait asks after its
+// connections once it has lasted a while. A peer that has finished may close its own in peace, so
+// the wait then has long enough to finish too.
+constexpr int kLooksBeforeAsking = std::chrono::milliseconds(500) / kInterruptInterval;
+constexpr int kLooksAfterClosing = std::chrono::seconds(5) / kInterruptInterval;
 
 // So that in a job of any size, stalled groups of one kind poll at most 4,000 times a second.
 constexpr int kRanksPerMillisecond = 4;
@@ -34,12 +36,7 @@ void sever(c10d::Backend& gloo) {
   const c10::impl::ExcludeDispatchKeyGuard plainTensors(c10::python_ks);
   char byte = 0;
   Tensors unused{at::from_blob(&byte, {1}, at::kByte)};
-  const int ranks = gloo.getSize();
-  std::set<int> peers;
-  for (int distance = 1; distance < ranks; distance *= 2) {
-    peers.insert(
-        {(gloo.getRank() + distance) % ranks, (gloo.getRank() + ranks - distance) % ranks});
-  }
+  const std::set<int> peers = surelyConnectedPeers(gloo);
   for (int tag = kSeveringTag; tag < kSeveringTag + kMostInterfaces; ++tag) {
     for (const int peer : peers) {
       try {
@@ -50,22 +47,30 @@ void sever(c10d::Backend& gloo) {
   }
 }
 
+void reportLoss(c10d::Backend& gloo, Health& health, const std::string& title,
+                const std::string& error) {
+  // First, so that the ranks that wait for us come to the roll call too.
+  sever(gloo);
+  health.loseConnection(title, gistOf(error));
+}
+
 }  // namespace
 
 void loseConnection(c10d::Backend& gloo, Health& health, const std::string& title,
                     const std::exception& error) {
-  // First, so that the ranks that wait for us come to the roll call too.
-  sever(gloo);
-  health.loseConnection(title, gistOf(error.what()));
+  reportLoss(gloo, health, title, error.what());
   throw GroupFailure(health.failure());
 }
 
-GlooGuard::GlooGuard(BackendPtr gloo, std::shared_ptr<Health> health, WhyStop whyStop)
-    : gloo_(std::move(gloo)), health_(std::move(health)), whyStop_(std::move(whyStop)) {}
+GlooGuard::GlooGuard(std::shared_ptr<GlooConnections> connections, std::shared_ptr<Health> health,
+                     WhyStop whyStop)
+    : connections_(std::move(connections)),
+      health_(std::move(health)),
+      whyStop_(std::move(whyStop)) {}
 
 void GlooGuard::run(Wait wait) const {
   // It holds Gloo, whose destructor would wait for it. Some of Gloo's waits end with a copy.
-  std::packaged_task<void()> task([run = std::move(wait.run), gloo = gloo_] {
+  std::packaged_task<void()> task([run = std::move(wait.run), gloo = gloo()] {
     const at::AutoDispatchBelowADInplaceOrView belowAutograd;
     run();
   });
@@ -80,7 +85,13 @@ void GlooGuard::run(Wait wait) const {
   const auto endsWithin = [&](std::chrono::milliseconds time) {
     return done.wait_for(time) == std::future_status::ready;
   };
-  while (!endsWithin(kInterruptInterval)) {
+  int64_t looksSinceClosing = 0;
+  for (int64_t looks = 1; !endsWithin(kInterruptInterval); ++looks) {
+    const auto closed =
+        wait.whyClosed && looks >= kLooksBeforeAsking ? wait.whyClosed() : std::nullopt;
+    if (closed && ++looksSinceClosing == kLooksAfterClosing) {
+      reportLoss(*gloo(), *health_, wait.title, *closed);
+    }
     const std::string reason = whyStop_();
     if (reason.empty()) continue;
     health_->fail(reason);
@@ -96,7 +107,7 @@ void GlooGuard::run(Wait wait) const {
   } catch (const GroupFailure&) {
     throw;
   } catch (const std::runtime_error& error) {  // the transport's; PyTorch's are no runtime_error
-    loseConnection(*gloo_, *health_, wait.title, error);
+    loseConnection(*gloo(), *health_, wait.title, error);
   }
 }
 
@@ -108,7 +119,9 @@ GlooGuard::Scope::~Scope() {
 
 void waitInStock(std::function<void()> wait) {
   if (currentGuard == nullptr) return wait();
-  currentGuard->run({std::move(wait)});
+  GlooConnections& connections = currentGuard->connections();
+  currentGuard->run(
+      {.run = std::move(wait), .whyClosed = [&] { return connections.whyAnyClosed(); }});
 }
 
 void awaitStock(const WorkPtr& work) {

@@ -3,10 +3,12 @@
 // A guard is a handle that may outlive its group. Any thread may call it.
 #pragma once
 
-#include "backend/torch.hpp"
+#include "backend/gloo_connections.hpp"
 #include "coalescing/health/health.hpp"
 
 namespace fsdp {
+
+struct Group;
 
 // Gloo's timeout for a wait that a guard times.
 constexpr std::chrono::milliseconds kUnlimited = std::chrono::years(100);
@@ -20,11 +22,15 @@ class GlooGuard {
     // These are for a send or a receive.
     std::string title{};
     std::function<void()> cancel{};
+    // For a message that may be torn: the error of a connection that it needs, once that closes.
+    std::function<std::optional<std::string>()> whyClosed{};
   };
 
-  GlooGuard(BackendPtr gloo, std::shared_ptr<Health> health, WhyStop whyStop);
+  GlooGuard(std::shared_ptr<GlooConnections> connections, std::shared_ptr<Health> health,
+            WhyStop whyStop);
 
-  const BackendPtr& gloo() const { return gloo_; }
+  GlooConnections& connections() const { return *connections_; }
+  const BackendPtr& gloo() const { return connections_->gloo(); }
   // Throws GroupFailure, or an error of the call's arguments.
   void run(Wait wait) const;
 
@@ -41,7 +47,7 @@ class GlooGuard {
   };
 
  private:
-  BackendPtr gloo_;
+  std::shared_ptr<GlooConnections> connections_;
   std::shared_ptr<Health> health_;
   WhyStop whyStop_;
 };
@@ -59,7 +65,6 @@ std::shared_ptr<Health> makeHealth(const BackendPtr& gloo, std::shared_ptr<KeyVa
 
 // Begins one of Gloo's sends or receives. `peer` is nothing for a receive from any rank.
 WorkPtr guardTransfer(const std::function<WorkPtr()>& begin, std::string_view name,
-                      std::optional<int> peer, const BackendPtr& gloo,
-                      const std::shared_ptr<Health>& health);
+                      std::optional<int> peer, int tag, const Group& group);
 
 }  // namespace fsdp

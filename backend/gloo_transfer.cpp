@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "backend/gloo_guard.hpp"
+#include "backend/group.hpp"
 #include "backend/interrupts.hpp"
 #include "backend/job.hpp"
 #include "symm_mem/error.hpp"
@@ -13,18 +14,23 @@ namespace {
 
 // One end of a transfer.
 struct Party {
+  c10d::Backend& gloo() const { return *connections->gloo(); }
   std::string nameOfPeer() const { return peer ? concat("rank ", *peer) : "any rank"; }
   std::string title() const { return concat(name, " with ", nameOfPeer()); }
 
   // Even a large group has connected the ranks that are a power of two apart.
   bool isSurelyConnected() const {
-    const int ranks = gloo->getSize();
-    const auto ahead = static_cast<unsigned>((peer.value_or(0) - gloo->getRank() + ranks) % ranks);
+    const int ranks = gloo().getSize();
+    const auto ahead = static_cast<unsigned>((peer.value_or(0) - gloo().getRank() + ranks) % ranks);
     return peer && (std::has_single_bit(ahead) || std::has_single_bit(ranks - ahead));
   }
 
-  void awaitPeer(std::chrono::milliseconds timeout, const std::function<void()>& wait,
-                 const std::function<void()>& cancel = {}) const {
+  std::optional<std::string> whyClosed() const {
+    return peer ? connections->whyClosed(*peer, tag) : std::nullopt;
+  }
+
+  void awaitPeer(std::chrono::milliseconds timeout, GlooGuard::Wait wait) const {
+    wait.title = title();
     const auto whyStopNow = [&, start = Clock::now()] {
       const auto limit = timeout > kNoTimeout ? timeout : health->timeout();
       if (std::chrono::floor<std::chrono::milliseconds>(Clock::now() - start) >= limit) {
@@ -38,20 +44,21 @@ struct Party {
     const uint64_t number = ++waits;
     health->begin({Series::Transfers, number, title(), kUnlimited, false, peer});
     const auto end = c10::make_scope_exit([&] { health->end(Series::Transfers, number); });
-    const GlooGuard guard(gloo, health, whyStopNow);
-    preferInterrupt([&] { runBody([&] { guard.run({wait, title(), cancel}); }); });
+    const GlooGuard guard(connections, health, whyStopNow);
+    preferInterrupt([&] { runBody([&] { guard.run(std::move(wait)); }); });
   }
 
   std::string_view name;
   std::optional<int> peer;
-  BackendPtr gloo;
+  int tag;
+  std::shared_ptr<GlooConnections> connections;
   std::shared_ptr<Health> health;
 };
 
 class Transfer : public c10d::Work {
  public:
   Transfer(WorkPtr transfer, Party party)
-      : c10d::Work(party.gloo->getRank(), transfer->retrieveOpType()),
+      : c10d::Work(party.gloo().getRank(), transfer->retrieveOpType()),
         transfer_(std::move(transfer)),
         party_(std::move(party)) {}
 
@@ -65,9 +72,10 @@ class Transfer : public c10d::Work {
     if (isCompleted()) return c10d::Work::wait(kNoTimeout);
     const auto arrived = std::make_shared<bool>(false);
     try {
-      party_.awaitPeer(
-          timeout, [transfer = transfer_, arrived] { *arrived = transfer->wait(kUnlimited); },
-          [&] { transfer_->abort(); });
+      party_.awaitPeer(timeout, {.run = [transfer = transfer_,
+                                         arrived] { *arrived = transfer->wait(kUnlimited); },
+                                 .cancel = [&] { transfer_->abort(); },
+                                 .whyClosed = [&] { return party_.whyClosed(); }});
     } catch (const c10::Error&) {
       finishAndThrow(std::current_exception());
     }
@@ -84,19 +92,18 @@ class Transfer : public c10d::Work {
 }  // namespace
 
 WorkPtr guardTransfer(const std::function<WorkPtr()>& begin, std::string_view name,
-                      std::optional<int> peer, const BackendPtr& gloo,
-                      const std::shared_ptr<Health>& health) {
-  Party party{name, peer, gloo, health};
+                      std::optional<int> peer, int tag, const Group& group) {
+  Party party{name, peer, tag, group.connections, group.health};
   if (!party.isSurelyConnected()) {
     const auto transfer = std::make_shared<WorkPtr>();
     // Gloo may connect the pair first, and then waits for the peer.
-    party.awaitPeer(kNoTimeout, [begin, transfer] { *transfer = begin(); });
+    party.awaitPeer(kNoTimeout, {[begin, transfer] { *transfer = begin(); }});
     return c10::make_intrusive<Transfer>(*transfer, std::move(party));
   }
   try {
     return c10::make_intrusive<Transfer>(begin(), party);
   } catch (const std::runtime_error& error) {
-    runBody([&] { loseConnection(*gloo, *health, party.title(), error); });
+    runBody([&] { loseConnection(party.gloo(), *party.health, party.title(), error); });
     throw;
   }
 }

@@ -12,6 +12,11 @@ namespace fsdp {
 constexpr int kSplitsTag = 0x66736400;
 constexpr int kCallsTag = kSplitsTag + 2;
 constexpr int kSeveringTag = kSplitsTag + 16;
+// Gloo has a set of connections for each interface, and picks one by the tag's remainder.
+constexpr int kMostInterfaces = 16;
+// Every number up to that divides this, so tags that are this far apart take the same set.
+constexpr int kTagPeriod = 720720;
+constexpr int kSentinelTag = (kSplitsTag / kTagPeriod + 1) * kTagPeriod;
 
 class GlooTree {
  public:

@@ -83,7 +83,8 @@ Group::Group(StorePtr store, const BackendPtr& gloo, const Settings& settings)
       settings(settings),
       store_(std::move(store)),
       incarnation_(agree(*gloo, settings)),
-      health(makeHealth(gloo, keysFor("health"))) {}
+      health(makeHealth(gloo, keysFor("health"))),
+      connections(std::make_shared<GlooConnections>(gloo)) {}
 
 std::shared_ptr<KeyValueStore> Group::keysFor(const std::string& name) const {
   return std::make_shared<PrefixedKeys>(store_, concat("fsdp/", incarnation_, '/', name, '/'));

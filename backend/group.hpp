@@ -7,6 +7,7 @@
 
 namespace fsdp {
 
+class GlooConnections;
 class Health;
 
 struct Group {
@@ -31,6 +32,7 @@ struct Group {
 
  public:
   const std::shared_ptr<Health> health;
+  const std::shared_ptr<GlooConnections> connections;
 };
 
 }  // namespace fsdp

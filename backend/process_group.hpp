@@ -141,7 +141,7 @@ class ProcessGroupFSDP final : public c10d::Backend {
     return delegate(std::move(delegation));
   }
   WorkPtr pointToPoint(std::string_view name, const Tensors& tensors, std::optional<int> peer,
-                       std::function<WorkPtr()> call);
+                       int tag, std::function<WorkPtr()> call);
 
   const BackendPtr gloo_;
   const BackendPtr nccl_;

@@ -1,6 +1,5 @@
 """A rank that never calls, is killed or aborts. The last rank is always that one."""
 
-import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from faults.scenes import die
 from harness import OUR_PATHS, SMALL_STAGING, each, on_ranks, surface
 from harness.calls import COLLECTIVES, AllReduce, Entry, ReduceScatter, check_group_works
 from harness.errors import assert_mentions, naming_rank, refused
@@ -101,10 +101,6 @@ def test_monitored_barrier_names_the_rank_that_never_called(rank):
         with pytest.raises(RuntimeError, match=naming_rank(1)):
             dist.monitored_barrier(group, timedelta(seconds=1))
     rank.process.meet("done")
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def call_until_a_peer_dies(rank, collective, when):

@@ -1,7 +1,9 @@
 """The groups in which a call can be stuck, and the calls."""
 
 import functools
+import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
@@ -30,6 +32,10 @@ def group_in(rank, state):
     if state == "used":
         dist.all_reduce(torch.ones(1), group=member.group)
     return member
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def collective(call):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from faults import scenes as calls
-from faults.scenes import assert_lost, error_of, errors_of, group_in, on_host, scenes
+from faults.scenes import assert_lost, die, error_of, errors_of, group_in, on_host, scenes
 from fsdp_backend._process_group import ProcessGroupFSDP
 from harness import each, on_hosts, on_ranks
 from harness.errors import assert_mentions, naming_rank
@@ -138,10 +138,6 @@ def receive_beside_a_busy_thread(rank):
     error = dist.group.WORLD._get_backend(tensor.device).get_error()
     assert error.name == "SUCCESS", error
     return [tensor.item(), source]
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def large_broadcasts(member):

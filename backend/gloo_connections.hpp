@@ -1,0 +1,32 @@
+// Tells whether Gloo's connections have closed. Gloo itself then wakes only the transfers that have
+// not begun: one whose bytes were on their way waits on. Any thread may call it.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "backend/torch.hpp"
+
+namespace fsdp {
+
+// The ranks that are a power of two away, which even a large group has connected.
+std::set<int> surelyConnectedPeers(const c10d::Backend& gloo);
+
+class GlooConnections {
+ public:
+  explicit GlooConnections(BackendPtr gloo) : gloo_(std::move(gloo)) {}
+
+  const BackendPtr& gloo() const { return gloo_; }
+  // Gloo's error, if the connection that `tag` takes to `peer` has closed. It must have been made.
+  std::optional<std::string> whyClosed(int peer, int tag);
+  // The same for any of the surely connected peers.
+  std::optional<std::string> whyAnyClosed();
+
+ private:
+  const BackendPtr gloo_;
+  std::mutex mutex_;
+  // By peer, a receive that is never answered. Gloo cannot take one back, so each is kept.
+  std::map<int, WorkPtr> sentinels_;
+};
+
+}  // namespace fsdp
