@@ -93,6 +93,24 @@ def test_decisions_are_kept_when_compiled(rank, compiler):
     torch.testing.assert_close(gradient(rank, compiled(saving)), expected)
 
 
+NO_OPS = {
+    "times_one": lambda x: x * 1.0 / 1,
+    "plus_zero": lambda x: 0 + x - 0,
+    "times_ones": lambda x: x * torch.ones_like(x),
+}
+
+
+@pytest.mark.slow
+@on_ranks(2, seconds=300)
+@each("name", ["sign", "topk_values"])
+@each("no_op", NO_OPS)
+def test_a_decision_is_kept_when_inductor_drops_the_arithmetic_after_it(rank, name, no_op):
+    function = weighted_by(lambda scores: NO_OPS[no_op](DECISIONS[name](scores)))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: saving(function, x), fullgraph=True)
+    torch.testing.assert_close(gradient(rank, compiled), gradient(rank, function))
+
+
 @on_ranks(2)
 def test_a_function_that_was_compiled_before_does_not_hide_its_decisions(rank):
     torch.compiler.reset()

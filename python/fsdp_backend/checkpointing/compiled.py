@@ -34,6 +34,14 @@ def _must_save(node: fx.Node, saved: set[fx.Node]) -> bool:
     )
 
 
+class _SavedMetadata(dict[str, Any]):
+    """Keeps its tag when Inductor drops `x * 1` or `x + 0` and copies their metadata to `x`."""
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        super().update(*args, **kwargs)
+        self["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
 class _Tagging(_CachingTorchDispatchMode):
     """Tags the finished graph. A policy sees no outputs in torch 2.11, nor inside a DTensor."""
 
@@ -46,7 +54,7 @@ class _Tagging(_CachingTorchDispatchMode):
         saved: set[fx.Node] = set()
         for node in _traced_nodes()[self._first_node :]:
             if _must_save(node, saved):
-                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+                node.meta = _SavedMetadata(node.meta, recompute=CheckpointPolicy.MUST_SAVE)
                 saved.add(node)
 
 
