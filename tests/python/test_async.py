@@ -15,6 +15,7 @@ from chaos.injection import no_more_heap
 from harness import ALL_PATHS, OUR_PATHS, SMALL_STAGING, each, on_ranks, reference
 from harness.calls import COLLECTIVES, SHARDED, AllGather, Entry, ReduceScatter, ahead_of_peers
 from harness.data import assert_all_same, assert_same
+from hygiene.inspection import eventually
 
 
 @on_ranks(2, 3, paths=ALL_PATHS)
@@ -242,8 +243,15 @@ def test_a_rank_with_no_memory_starts_no_thread_on_an_old_stack(rank):
     # Such a thread would start, and the C library could then end the process.
     ReduceScatter(rank, Entry((50,))).check()
     together = threading.Barrier(8)
+
+    def meet(_):
+        together.wait(60)
+        return str(threading.get_native_id())
+
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(together.wait, [60] * 8))
+        joined = set(pool.map(meet, range(8)))
+    # A joined thread may still be ending, and would free a stack after the limit is set.
+    eventually(lambda: joined.isdisjoint(os.listdir("/proc/self/task")))
     call = ReduceScatter(rank, Entry((50,)), seed=1)
     before = set(os.listdir("/proc/self/task"))
     with rank.expect(reduce_scatter=1), no_more_heap():
