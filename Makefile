@@ -82,6 +82,7 @@ test-full: test-cpp
 	$(MAKE) test-python VENV=.venv-newest TORCH=torch PYTEST_ARGS=
 
 # A wheel with neither CUDA nor UCX, in an environment that borrows the other's packages.
+# The tests in nodes/ expect the `network` path, which needs UCX.
 BARE := build/host-only
 SITE := -c "import site; print(site.getsitepackages()[0])"
 test-host-only: $(VENV)/ready
@@ -91,7 +92,8 @@ test-host-only: $(VENV)/ready
 		-Ccmake.define.FSDP_CUDA=OFF -Ccmake.define.FSDP_UCX=OFF
 	$(BARE)/venv/bin/python -c "from fsdp_backend import _C; \
 		assert not _C.built_with_cuda and _C.host_provider().startswith('memfd')"
-	$(BARE)/venv/bin/python -m pytest -m "not slow" -k "test_values or test_symmetric or test_fsdp or test_lifetime"
+	$(BARE)/venv/bin/python -m pytest -m "not slow" --ignore tests/python/nodes \
+		-k "test_values or test_symmetric or test_fsdp or test_lifetime or test_unavailable"
 
 # Installs as a user would, in environments that borrow the two torches. It builds eleven times, so
 # name a compiler cache: INSTALL_ARGS=--launcher=ccache.

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from fsdp_backend import _C
-from harness import each, on_ranks
+from harness import each, on_hosts, on_ranks
 from harness.calls import Entry, ReduceScatter, check_group_works
 
 MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
@@ -64,3 +64,19 @@ def test_ucx_provides_the_windows_if_it_was_built_in(rank):
     else:
         assert _C.host_provider().startswith(("ucx", "memfd ("))
     check_group_works(rank)
+
+
+@pytest.mark.host_only("UCX carries only host tensors")
+@on_hosts("2x2", env={"UCX_NET_DEVICES": "nowhere0"})
+def test_without_ucx_or_its_interface_gloo_crosses_nodes(rank):
+    fallen = replace(rank, path="stock")
+    with fallen.record() as activity:
+        ReduceScatter(fallen, Entry((7, 5))).check()
+    [((op, reason), count)] = activity.fallbacks.items()
+    assert (op, count) == ("reduce_scatter", 1)
+    left_out = "this build has no UCX"
+    if left_out in _C.host_provider():
+        assert left_out in reason
+    else:
+        assert "ucp_init failed" in reason or "UCX" in reason
+    check_group_works(fallen)
