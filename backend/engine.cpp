@@ -40,8 +40,7 @@ Engine::Engine(Group& group, BackendPtr stock, BackendPtr gloo, at::Device devic
       timeout_(std::chrono::milliseconds::max()),
       guard_(group.connections, group.health,
              [this] { return patience_->whyStop(concat("rank ", group_.rank)); }),
-      rendezvous_(group.keysFor(c10::DeviceTypeName(device.type())), group.rank, group.size,
-                  patience_) {
+      rendezvous_(group.rendezvousFor(c10::DeviceTypeName(device.type()), patience_)) {
   patience_->whyGroupStops = [this](const std::string& awaited) {
     return whyStop(*group_.health, series(), awaited);
   };

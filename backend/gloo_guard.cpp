@@ -1,12 +1,10 @@
 #include "backend/gloo_guard.hpp"
 
-#include <future>
-
 #include "backend/gloo_tree.hpp"
 #include "backend/interrupts.hpp"
+#include "symm_mem/errand.hpp"
 #include "symm_mem/error.hpp"
 #include "symm_mem/process.hpp"
-#include "symm_mem/thread.hpp"
 
 namespace fsdp {
 namespace {
@@ -69,24 +67,19 @@ GlooGuard::GlooGuard(std::shared_ptr<GlooConnections> connections, std::shared_p
       whyStop_(std::move(whyStop)) {}
 
 void GlooGuard::run(Wait wait) const {
-  // It holds Gloo, whose destructor would wait for it. Some of Gloo's waits end with a copy.
-  std::packaged_task<void()> task([run = std::move(wait.run), gloo = gloo()] {
-    const at::AutoDispatchBelowADInplaceOrView belowAutograd;
-    run();
-  });
-  std::future<void> done = task.get_future();
-  std::thread waiter;
+  std::optional<Errand> errand;
   try {
-    waiter = startThread(std::move(task));
+    // It holds Gloo, whose destructor would wait for it. Some of Gloo's waits end with a copy.
+    errand.emplace([run = std::move(wait.run), gloo = gloo()] {
+      const at::AutoDispatchBelowADInplaceOrView belowAutograd;
+      run();
+    });
   } catch (const Unavailable& error) {
     health_->fail(concat("on rank ", health_->rank(), ", ", error.what()));
     throw GroupFailure(health_->failure());
   }
-  const auto endsWithin = [&](std::chrono::milliseconds time) {
-    return done.wait_for(time) == std::future_status::ready;
-  };
   int64_t looksSinceClosing = 0;
-  for (int64_t looks = 1; !endsWithin(kInterruptInterval); ++looks) {
+  for (int64_t looks = 1; !errand->endsWithin(kInterruptInterval); ++looks) {
     const auto closed =
         wait.whyClosed && looks >= kLooksBeforeAsking ? wait.whyClosed() : std::nullopt;
     if (closed && ++looksSinceClosing == kLooksAfterClosing) {
@@ -96,12 +89,11 @@ void GlooGuard::run(Wait wait) const {
     if (reason.empty()) continue;
     health_->fail(reason);
     if (wait.cancel) wait.cancel();
-    endsWithin(kLastChance) ? waiter.join() : waiter.detach();
+    errand->endsWithin(kLastChance);
     throw GroupFailure(health_->failure());
   }
-  waiter.join();
   try {
-    done.get();
+    errand->rethrow();
   } catch (const CallRejected&) {
     throw;
   } catch (const GroupFailure&) {

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "backend/gloo_guard.hpp"
+#include "backend/patient_store.hpp"
 #include "symm_mem/error.hpp"
 
 namespace fsdp {
@@ -88,6 +89,11 @@ Group::Group(StorePtr store, const BackendPtr& gloo, const Settings& settings)
 
 std::shared_ptr<KeyValueStore> Group::keysFor(const std::string& name) const {
   return std::make_shared<PrefixedKeys>(store_, concat("fsdp/", incarnation_, '/', name, '/'));
+}
+
+Rendezvous Group::rendezvousFor(const std::string& name, std::shared_ptr<Patience> patience) const {
+  auto store = withPatience(keysFor(name), rank, patience);
+  return {std::move(store), rank, size, std::move(patience)};
 }
 
 StorePtr Group::storeFor(const std::string& name) const {

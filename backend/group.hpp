@@ -14,9 +14,9 @@ struct Group {
   // Collective over `gloo`. Raises on every rank if their settings differ.
   Group(StorePtr store, const BackendPtr& gloo, const Settings& settings);
 
-  // The keys under `name`, apart from those of any earlier group that used the same store.
-  std::shared_ptr<KeyValueStore> keysFor(const std::string& name) const;
-  // The same as a c10d store.
+  // Meets the peers under `name`, apart from any earlier group that used the same store.
+  Rendezvous rendezvousFor(const std::string& name, std::shared_ptr<Patience> patience) const;
+  // Such a place in the store, for a stock backend.
   StorePtr storeFor(const std::string& name) const;
   // Counts a fallback, or raises if the group is strict.
   void fallBack(std::string_view op, const std::string& reason);
@@ -27,6 +27,8 @@ struct Group {
   Report report;
 
  private:
+  std::shared_ptr<KeyValueStore> keysFor(const std::string& name) const;
+
   StorePtr store_;
   int64_t incarnation_;
 

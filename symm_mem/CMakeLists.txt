@@ -1,7 +1,7 @@
 add_library(fsdp_symm_mem STATIC
-  board.cpp descriptor_exchange.cpp fork.cpp host_provider.cpp host_signal.cpp memfd_provider.cpp
-  node.cpp peer_pools.cpp pool.cpp process.cpp rendezvous.cpp scratch_directory.cpp
-  symmetric_window.cpp ucx_guard.cpp
+  board.cpp descriptor_exchange.cpp errand.cpp fork.cpp host_provider.cpp host_signal.cpp
+  memfd_provider.cpp node.cpp peer_pools.cpp pool.cpp process.cpp rendezvous.cpp
+  scratch_directory.cpp symmetric_window.cpp ucx_guard.cpp
   cuda/vmm_provider.cpp)
 target_include_directories(fsdp_symm_mem PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(fsdp_symm_mem PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

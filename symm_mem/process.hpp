@@ -1,4 +1,4 @@
-// Tells whether another rank's process has ended. Any thread may call these.
+// Tells whether another rank's process has ended or is stopped. Any thread may call these.
 #pragma once
 
 #include <cstdint>
@@ -13,5 +13,7 @@ uint64_t thisProcess();
 bool canWatch(uint64_t process);
 // "(process 12) has died", if it has. Nothing for one that cannot be watched.
 std::optional<std::string> deathOf(uint64_t process);
+// "(process 12) is stopped", if a signal or a debugger holds it.
+std::optional<std::string> stopOf(uint64_t process);
 
 }  // namespace fsdp

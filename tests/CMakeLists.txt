@@ -25,7 +25,7 @@ endfunction()
 fsdp_add_test(symm_mem_tests
   symm_mem/board_test.cpp symm_mem/descriptor_exchange_test.cpp symm_mem/host_signal_test.cpp
   symm_mem/peer_pools_test.cpp symm_mem/pool_test.cpp symm_mem/provider_test.cpp
-  symm_mem/node_test.cpp symm_mem/rendezvous_test.cpp)
+  symm_mem/errand_test.cpp symm_mem/node_test.cpp symm_mem/rendezvous_test.cpp)
 target_sources(symm_mem_tests PRIVATE symm_mem/bad_peers_test.cpp
   ../backend/activations/agreement.cpp ../backend/activations/mailbox.cpp)
 if(FSDP_HAS_UCX)

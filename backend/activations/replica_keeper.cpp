@@ -8,7 +8,7 @@ namespace fsdp::activations {
 
 ReplicaKeeper::ReplicaKeeper(const Group& group, std::shared_ptr<Patience> patience)
     : settings_(group.settings),
-      rendezvous_(group.keysFor("activations"), group.rank, group.size, std::move(patience)) {
+      rendezvous_(group.rendezvousFor("activations", std::move(patience))) {
   if (settings_.path == PathChoice::Stock) whyUnavailable_ = "the option path is stock";
   if (group.size > kMaxRanks) whyUnavailable_ = concat("the group has over ", kMaxRanks, " ranks");
 }

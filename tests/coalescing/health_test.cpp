@@ -161,6 +161,20 @@ TEST_F(RollCallTest, ADeadNeighbourFailsOnlyACallThatNeedsEveryone) {
   EXPECT_EQ(ranks[1]->failure(), "");
 }
 
+TEST_F(RollCallTest, WithoutTheStoreAStoppedNeighbourIsNamed) {
+  const pid_t child = fork();
+  if (child == 0) _exit(raise(SIGSTOP));
+  waitpid(child, nullptr, WUNTRACED);
+  store->dead = true;
+  makeRanks(3, {{1, thisProcess()}, {2, thisProcess() - getpid() + child}});
+  ranks[0]->begin({Series::Host, 1, "all_gather", 1ms});
+  const std::string failure = failureOf(0);
+  kill(child, SIGKILL);
+  waitpid(child, nullptr, 0);
+  EXPECT_TRUE(failure.ends_with(concat("are missing; rank 2 (process ", child, ") is stopped")))
+      << failure;
+}
+
 TEST_F(RollCallTest, ALostStoreHoldsUpNeitherTheErrorNorTheEnd) {
   for (std::atomic<bool>* trouble : {&store->dead, &store->unreachable}) {
     *trouble = true;

@@ -147,6 +147,10 @@ def _check_naming(verdict, trial, rank, journal):
         # The store is a file, so ranks on both sides of a cut answer the roll call.
         if trial.fault is Fault.CUT and "a fault in the network" in attempt.error:
             continue
+        # A rank that is stopped on another host may hold that file's lock.
+        stopped = trial.fault in (Fault.STOP, Fault.OVERSLEEP)
+        if stopped and not trial.layout.one_node and "The store could not tell" in attempt.error:
+            continue
         # A mismatch lists all ranks, so the culprit must stand apart from the rest.
         if not any(ranks <= culprits for ranks in accused_in(attempt.error)):
             verdict.add(Check.CULPRIT, rank, f"step {step}: {attempt.error}")

@@ -30,9 +30,13 @@ class Process:
         self._stores = self._jobs = 0
         self._cached, self._temporary = {}, []
 
+    @property
+    def store_file(self):
+        return self.folder / f"store{self._stores}"
+
     def init(self, backend="fsdp", **arguments):
         self._stores += 1
-        store = dist.FileStore(str(self.folder / f"store{self._stores}"), self.size)
+        store = dist.FileStore(str(self.store_file), self.size)
         arguments.setdefault("timeout", GROUP_TIMEOUT)
         dist.init_process_group(
             backend, store=store, rank=self.index, world_size=self.size, **arguments

@@ -1,6 +1,7 @@
 """Chooses a provider of windows, looks at a process from outside, and runs code in a fork."""
 
 import contextlib
+import ctypes
 import os
 import pickle
 import re
@@ -17,6 +18,11 @@ from fsdp_backend import _C
 
 # The backend does not use a UCX that would keep its segments' names.
 PROVIDERS = {"ucx": {}, "memfd": {"UCX_POSIX_USE_PROC_LINK": "n"}}
+
+
+class _MallocInfo(ctypes.Structure):
+    _names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _names.split())
 
 
 def _provider(rank):
@@ -39,6 +45,14 @@ def private_bytes(rank):
     _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
     on_device = torch.cuda.memory_allocated() if rank.on_cuda else 0
     return (resident - shared) * resource.getpagesize() + on_device
+
+
+def heap_bytes():
+    """What malloc has handed out and not got back. Unlike resident memory, it shows small leaks."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _MallocInfo
+    info = mallinfo()
+    return info.uordblks + info.hblkhd
 
 
 def open_files(pid="self"):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fsdp_backend as fb
 from harness import OUR_PATHS, each, on_ranks
 from harness.calls import ahead_of_peers, check_group_works
-from hygiene.inspection import private_bytes
+from hygiene.inspection import heap_bytes, private_bytes
 
 MIB = 2**20
 
@@ -130,6 +130,21 @@ def test_all_to_all_with_new_splits_at_every_call(rank):
     with rank.expect(all_to_all=calls):
         assert_levels_off(rank, step, calls)
     assert output.sum().item() == (calls if rank.index else 40_000 - calls)
+
+
+@pytest.mark.host_only("about waits inside Gloo")
+@on_ranks(2, env={"TORCH_FR_BUFFER_SIZE": "10"})
+@each("call", ["broadcast", "send"])
+def test_a_wait_inside_gloo_leaves_nothing_on_the_heap(rank, call):
+    tensor, calls, levels = torch.zeros(1), 3000, []
+    transfer = dist.recv if rank.index else dist.send
+    for number in range(2 * calls + 1):
+        tensor.fill_(-1 if rank.index else number)
+        dist.broadcast(tensor, 0) if call == "broadcast" else transfer(tensor, 1 - rank.index)
+        assert tensor.item() == number
+        if number % calls == 0:
+            levels.append(heap_bytes())
+    assert levels[2] - levels[1] < 40 * calls  # a new thread for each wait costs 120 bytes
 
 
 @on_ranks(2, fresh=True)
