@@ -51,7 +51,7 @@ std::string Channel::whyStuck(const std::vector<int>& missing, const Plan& plan,
   return concat(self, " timed out after ", timeout.count(), " ms waiting for ",
                 missing.empty() ? "the devices, as every rank has made the call,"
                                 : rendezvous_.namesOf(missing),
-                " in ", titleOf(plan));
+                " in ", titleOf(plan), board_.noteStopped(missing));
 }
 
 }  // namespace fsdp

@@ -97,6 +97,15 @@ std::optional<std::string> Board::whyGone(int peer) const {
   return std::nullopt;
 }
 
+std::string Board::noteStopped(const std::vector<int>& peers) const {
+  std::string note;
+  for (const int peer : peers) {
+    const auto stop = stopOf(entryOf(peer).process);
+    if (stop) note += concat("; ", rendezvous_.nameOf(peer), ' ', *stop);
+  }
+  return note;
+}
+
 std::string Board::whyNeverComes(const std::vector<int>& missing) const {
   if (failed()) return failure();
   for (const int peer : missing) {

@@ -35,6 +35,8 @@ class Board {
 
   // Why `peer` will never signal again, if it will not.
   std::optional<std::string> whyGone(int peer) const;
+  // "; rank 3 (process 12) is stopped" for each that is. The others may only be waiting for it.
+  std::string noteStopped(const std::vector<int>& peers) const;
 
   // Publishes the call that this rank cannot finish, with a text that describes it.
   void pin(Pin pin, const std::string& note);

@@ -91,13 +91,13 @@ std::optional<std::string> Inquiry::findDeath(const std::string& title,
 }
 
 std::string Inquiry::judgeAlone(const Complaint& complaint) const {
-  if (auto death = findDeath(complaint.title)) return *death;
-  const bool knowsPeers = complaint.call && !complaint.call->awaited.empty();
-  // It may be what holds up the store.
+  // A stopped rank may be what holds up the store, and what made a dead one give up.
   std::string stops;
   for (const auto& [peer, process] : neighbours_) {
     if (const auto stop = stopOf(process)) stops += concat("; rank ", peer, ' ', *stop);
   }
+  if (const auto death = findDeath(complaint.title)) return *death + stops;
+  const bool knowsPeers = complaint.call && !complaint.call->awaited.empty();
   return concat(complaint.text, knowsPeers ? " waiting for " + complaint.call->awaited : "", " in ",
                 complaint.title, complaint.footnote(),
                 complaint.call ? ". The store could not tell which ranks are missing" : "", stops);

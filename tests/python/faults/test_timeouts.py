@@ -1,5 +1,7 @@
 """A rank that never calls, or calls late."""
 
+import os
+import signal
 import time
 from datetime import timedelta
 
@@ -34,6 +36,23 @@ def time_out(rank, all_scenes):
 def test_every_collective_names_the_rank_that_never_called(rank):
     time_out(rank, scenes(rank, calls.COLLECTIVES))
     calls.check_a_new_group_works(rank)
+
+
+@on_ranks(3, fresh=True)
+def test_of_two_missing_ranks_the_stopped_one_is_pointed_out(rank):
+    member, pids = group_in(rank, "used"), [None] * rank.size
+    dist.all_gather_object(pids, os.getpid())
+    member.group.set_timeout(SHORT)
+    rank.process.meet("ready")
+    if rank.index == 0:
+        os.kill(pids[2], signal.SIGSTOP)
+        try:
+            message = calls.error_of(member, calls.all_reduce, "all_reduce")
+        finally:
+            os.kill(pids[2], signal.SIGCONT)
+        assert awaited_ranks(message) == [1, 2]
+        assert message.split("; ")[1:] == [f"rank 2 (process {pids[2]}) is stopped"]
+    rank.process.meet("failed")
 
 
 @pytest.mark.slow
