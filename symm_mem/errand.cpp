@@ -72,6 +72,7 @@ class Errand::Runners {
 };
 
 Errand::Errand(std::function<void()> body) : state_(std::make_shared<State>()) {
+  requireRoomForThread();  // even an old one may be new to the body's libraries
   state_->body = std::move(body);
   perProcess<Runners>().start(state_);
 }

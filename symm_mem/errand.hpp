@@ -11,7 +11,7 @@ namespace fsdp {
 class Errand {
  public:
   // Never queues behind another. `body` may be left behind, and so owns all that it uses.
-  // Throws Unavailable if it needs a new thread and none can be started.
+  // Throws Unavailable if the process is short of memory or threads.
   explicit Errand(std::function<void()> body);
   Errand(const Errand&) = delete;
   Errand& operator=(const Errand&) = delete;

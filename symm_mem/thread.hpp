@@ -12,18 +12,27 @@
 
 namespace fsdp {
 
-// Throws Unavailable. It asks for some room first: a thread that reuses an old stack starts without
-// any free memory, and the C library then ends the process at its first thread-local variable.
-template <class Body>
-std::thread startThread(Body body) try {
+[[noreturn]] inline void refuseThread(const std::system_error& error) {
+  throw Unavailable(concat("no thread could be started: ", error.what()));
+}
+
+// Throws Unavailable. With no free memory, the C library ends the process when a thread first uses
+// a library's thread-local variables. A thread that reuses an old stack would get that far.
+inline void requireRoomForThread() {
   constexpr size_t kHeadroomBytes = 1 << 20;
   void* room =
       mmap(nullptr, kHeadroomBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (room == MAP_FAILED) throw std::system_error(errno, std::generic_category());
+  if (room == MAP_FAILED) refuseThread({errno, std::generic_category()});
   munmap(room, kHeadroomBytes);
+}
+
+// Throws Unavailable.
+template <class Body>
+std::thread startThread(Body body) try {
+  requireRoomForThread();
   return std::thread(std::move(body));
 } catch (const std::system_error& error) {
-  throw Unavailable(concat("no thread could be started: ", error.what()));
+  refuseThread(error);
 }
 
 }  // namespace fsdp

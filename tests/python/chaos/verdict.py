@@ -11,6 +11,7 @@ NAMING_SECONDS = 2
 AT_ONCE_SECONDS = 0.5
 # Where a message says who was waiting, and not who was missing.
 _OBSERVER = r"rank \d+ (timed out|waited|waits|lost|gave up)"
+_ALL_ANSWERED = "a fault in the network|is still in an earlier call"
 _RANKS = r"\branks? ((?:\d+(?:, | and )?)+)"
 
 
@@ -144,8 +145,9 @@ def _check_naming(verdict, trial, rank, journal):
         cut_off = [node == nodes[trial.victim] for node in nodes]
         culprits = {peer for peer, side in enumerate(cut_off) if side != cut_off[rank]}
     for step, attempt in journal.errors.items():
-        # The store is a file, so ranks on both sides of a cut answer the roll call.
-        if trial.fault is Fault.CUT and "a fault in the network" in attempt.error:
+        # The store is a file, so ranks on both sides of a cut answer the roll call. Then nobody is
+        # missing, and all that can be told is who is behind.
+        if trial.fault is Fault.CUT and re.search(_ALL_ANSWERED, attempt.error):
             continue
         # A rank that is stopped on another host may hold that file's lock.
         stopped = trial.fault in (Fault.STOP, Fault.OVERSLEEP)
