@@ -19,11 +19,11 @@ def _timespec(seconds):
     return divmod(int(seconds * 1e9), 10**9)
 
 
-def signal_at(moment, number, every=0):
+def signal_at(moment, number):
     """A kernel timer needs no thread and no GIL, so it can strike at any instruction."""
     library = ctypes.CDLL("librt.so.1", use_errno=True)
     event = struct.pack("Pii", 0, number, _SIGEV_SIGNAL).ljust(_SIGEVENT_BYTES, b"\0")
-    expiry = struct.pack("4l", *_timespec(every), *_timespec(moment))
+    expiry = struct.pack("4l", 0, 0, *_timespec(moment))
     timer = ctypes.c_void_p()
     if library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)) or (
         library.timer_settime(timer, _TIMER_ABSTIME, expiry, None)

@@ -116,8 +116,10 @@ class Program:
         note("fault", time=moment)
         first = signal.SIGKILL if trial.fault is Fault.KILL else signal.SIGSTOP
         if trial.fault is Fault.PAUSE:
-            # Repeated, since on a busy machine the first could come before the stop.
-            injection.signal_at(moment + trial.seconds, signal.SIGCONT, every=0.5)
+            # Several, since on a busy machine the first could come before the stop. A periodic
+            # timer would not do: newer kernels suspend one whose signal was ignored.
+            for delay in (0, 0.5, 1, 2, 4, 8, 16, 32):
+                injection.signal_at(moment + trial.seconds + delay, signal.SIGCONT)
         injection.signal_at(moment, first)
         self._await_fault = lambda: time.sleep(max(0, moment - time.monotonic()) + 0.001)
         if not trial.lead_time:
