@@ -22,7 +22,7 @@ PROVIDERS = {"ucx": {}, "memfd": {"UCX_POSIX_USE_PROC_LINK": "n"}}
 
 class _MallocInfo(ctypes.Structure):
     _names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
-    _fields_ = tuple((name, ctypes.c_size_t) for name in _names.split())
+    _fields_ = tuple((name, ctypes.c_uint) for name in _names.split())
 
 
 def _provider(rank):
@@ -49,7 +49,7 @@ def private_bytes(rank):
 
 def heap_bytes():
     """What malloc has handed out and not got back. Unlike resident memory, it shows small leaks."""
-    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo = ctypes.CDLL(None).mallinfo
     mallinfo.restype = _MallocInfo
     info = mallinfo()
     return info.uordblks + info.hblkhd

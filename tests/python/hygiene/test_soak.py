@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 
 import fsdp_backend as fb
-from hygiene.inspection import private_bytes, shared_windows
+from hygiene.inspection import heap_bytes, private_bytes, shared_windows
 from hygiene.soak_calls import KINDS, Member
 
 CALLS = int(os.environ.get("SOAK_CALLS", "6000"))
-# A short run soon has a plan for each. A long one keeps overflowing the cache of plans.
-SHAPES = CALLS // 200
+# In its first half a long run keeps overflowing the cache of plans, whose size then swings by
+# megabytes. In the second every shape soon has a plan, so that a leak of a few bytes a call shows.
+SHAPES_BY_HALF = (CALLS // 200, 30)
 # By thread. Members of a group issue its calls in one order, so each group has one thread.
 GROUPS = [[(0, 1, 2), (0, 1), (1, 2)], [(0, 1, 2), (0, 2)]]
 MOST_IN_FLIGHT = 4
@@ -27,7 +28,7 @@ PHASES = 10
 MIB = 2**20
 
 
-def drive(members, seeds, paths):
+def drive(members, seeds, shapes, paths):
     """One thread's calls. All ranks draw the same, and make those of their own groups."""
     pending = deque()
     for seed in seeds:
@@ -36,7 +37,7 @@ def drive(members, seeds, paths):
         if member is None:
             continue
         [kind] = draw.choices(list(KINDS), KINDS.values())
-        call = kind(member, draw, random.Random(draw.randrange(SHAPES)))
+        call = kind(member, draw, random.Random(draw.randrange(shapes)))
         paths[member.group][call.op, call.path] += 1
         work = call.issue(async_op=draw.random() < 0.4)
         if work is None:
@@ -74,14 +75,16 @@ def soak(rank):
     threads = [[join(ranks) for ranks in groups] for groups in GROUPS]
     paths = {member.group: Counter() for members in threads for member in members if member}
     fb.empty(8 * MIB, dtype=torch.uint8)  # more than the calls in flight can need
-    held, private = [], []
+    held, private, heap = [], [], []
     with ThreadPoolExecutor(len(threads)) as pool:
         for phase in range(PHASES):
             seeds = range(phase * CALLS // PHASES, (phase + 1) * CALLS // PHASES)
             halves = [seeds[0::2], seeds[1::2]]
-            list(pool.map(drive, threads, halves, [paths] * 2))
+            shapes = SHAPES_BY_HALF[phase >= PHASES // 2]
+            list(pool.map(drive, threads, halves, [shapes] * 2, [paths] * 2))
             held.append(holdings(paths))
             private.append(private_bytes(rank))
+            heap.append(heap_bytes())
 
     for group, expected in paths.items():
         report = fb.report(group)
@@ -93,13 +96,15 @@ def soak(rank):
         assert taken == expected and expected.total() > 256
         assert {path for _, path in taken} == {"direct", "staged", "stock"}
     assert all(later == held[1] for later in held[1:]), held
-    assert max(private[PHASES // 2 :]) - max(private[: PHASES // 2]) < 2 * MIB, private
-    return private
+    assert max(private) - private[1] < 10 * MIB, private
+    assert heap[-1] - heap[-4] < MIB, heap
+    return {"private": private, "heap": heap}
 
 
 @pytest.mark.host_only("ranks on one GPU cannot run two groups' kernels side by side")
 def test_soak(launcher):
     with launcher.fresh(3, env={"FSDP_BACKEND_STAGING_SIZE": "64KiB"}) as ranks:
-        for private in ranks.run(soak, seconds=300 + CALLS // 50):
-            print("private MiB after each tenth:", *(f"{size / MIB:.1f}" for size in private))
+        for levels in ranks.run(soak, seconds=300 + CALLS // 50):
+            for name, sizes in levels.items():
+                print(name, "MiB after each tenth:", *(f"{size / MIB:.2f}" for size in sizes))
         ranks.leave()
