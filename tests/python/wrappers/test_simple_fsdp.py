@@ -10,8 +10,11 @@ from wrappers import toy
 
 pytestmark = toy.needs("torchtitan")
 
+# From Inductor's cache on disk a rank can get a peer's graph, whose shards have other sizes.
+NO_GRAPH_CACHE = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"}
 
-@on_ranks(2, seconds=240)
+
+@on_ranks(2, seconds=240, env=NO_GRAPH_CACHE)
 @pytest.mark.parametrize(
     "compiler", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
