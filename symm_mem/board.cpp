@@ -99,10 +99,7 @@ std::optional<std::string> Board::whyGone(int peer) const {
 
 std::string Board::noteStopped(const std::vector<int>& peers) const {
   std::string note;
-  for (const int peer : peers) {
-    const auto stop = stopOf(entryOf(peer).process);
-    if (stop) note += concat("; ", rendezvous_.nameOf(peer), ' ', *stop);
-  }
+  for (const int peer : peers) note += noteIfStopped(rendezvous_.nameOf(peer), entryOf(peer).process);
   return note;
 }
 

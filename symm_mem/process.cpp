@@ -50,16 +50,16 @@ std::optional<std::string> deathOf(uint64_t process) {
   return concat("(process ", pid, ") has died");
 }
 
-std::optional<std::string> stopOf(uint64_t process) {
-  if (!canWatch(process)) return std::nullopt;
+std::string noteIfStopped(const std::string& name, uint64_t process) {
+  if (!canWatch(process)) return {};
   const auto pid = static_cast<pid_t>(process & kNumberMask);
   std::ifstream status(concat("/proc/", pid, "/status"));
   for (std::string line; std::getline(status, line);) {
     if (line.starts_with("State:\tT") || line.starts_with("State:\tt")) {
-      return concat("(process ", pid, ") is stopped");
+      return concat("; ", name, " (process ", pid, ") is stopped");
     }
   }
-  return std::nullopt;
+  return {};
 }
 
 }  // namespace fsdp

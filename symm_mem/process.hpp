@@ -13,7 +13,7 @@ uint64_t thisProcess();
 bool canWatch(uint64_t process);
 // "(process 12) has died", if it has. Nothing for one that cannot be watched.
 std::optional<std::string> deathOf(uint64_t process);
-// "(process 12) is stopped", if a signal or a debugger holds it.
-std::optional<std::string> stopOf(uint64_t process);
+// "; rank 3 (process 12) is stopped", to end an error, if a signal or a debugger holds it.
+std::string noteIfStopped(const std::string& name, uint64_t process);
 
 }  // namespace fsdp

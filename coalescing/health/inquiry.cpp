@@ -94,7 +94,7 @@ std::string Inquiry::judgeAlone(const Complaint& complaint) const {
   // A stopped rank may be what holds up the store, and what made a dead one give up.
   std::string stops;
   for (const auto& [peer, process] : neighbours_) {
-    if (const auto stop = stopOf(process)) stops += concat("; rank ", peer, ' ', *stop);
+    stops += noteIfStopped(concat("rank ", peer), process);
   }
   if (const auto death = findDeath(complaint.title)) return *death + stops;
   const bool knowsPeers = complaint.call && !complaint.call->awaited.empty();

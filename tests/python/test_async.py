@@ -263,7 +263,8 @@ def test_a_rank_with_no_memory_starts_no_thread_on_an_old_stack(rank):
 @pytest.mark.host_only("CUDA calls need no thread")
 @on_ranks(2, fresh=True)
 def test_a_rank_with_no_memory_gives_no_wait_to_an_old_thread(rank):
-    dist.barrier()
+    with rank.expect(barrier=1):
+        dist.barrier()
     rank.process.meet("waited once")
     with pytest.raises(dist.DistBackendError, match="no thread could be started"), no_more_heap():
         dist.barrier()

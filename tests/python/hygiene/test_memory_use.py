@@ -138,12 +138,14 @@ def test_all_to_all_with_new_splits_at_every_call(rank):
 def test_a_wait_inside_gloo_leaves_nothing_on_the_heap(rank, call):
     tensor, calls, levels = torch.zeros(1), 3000, []
     transfer = dist.recv if rank.index else dist.send
-    for number in range(2 * calls + 1):
-        tensor.fill_(-1 if rank.index else number)
-        dist.broadcast(tensor, 0) if call == "broadcast" else transfer(tensor, 1 - rank.index)
-        assert tensor.item() == number
-        if number % calls == 0:
-            levels.append(heap_bytes())
+    op = "recv" if call == "send" and rank.index else call
+    with rank.expect(**{op: 2 * calls + 1}):
+        for number in range(2 * calls + 1):
+            tensor.fill_(-1 if rank.index else number)
+            dist.broadcast(tensor, 0) if call == "broadcast" else transfer(tensor, 1 - rank.index)
+            assert tensor.item() == number
+            if number % calls == 0:
+                levels.append(heap_bytes())
     assert levels[2] - levels[1] < 40 * calls  # a new thread for each wait costs 120 bytes
 
 
