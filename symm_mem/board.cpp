@@ -99,7 +99,9 @@ std::optional<std::string> Board::whyGone(int peer) const {
 
 std::string Board::noteStopped(const std::vector<int>& peers) const {
   std::string note;
-  for (const int peer : peers) note += noteIfStopped(rendezvous_.nameOf(peer), entryOf(peer).process);
+  for (const int peer : peers) {
+    note += noteIfStopped(rendezvous_.nameOf(peer), entryOf(peer).process);
+  }
   return note;
 }
 
