@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 import torch
-from llama import BLOCK_COUNTS
+from enqueue import host_microseconds
+from llama import BLOCK_COUNTS, nvlink_microseconds
 from lone_call import MIB, NEVER, RANKS, LoneCall, device_microseconds
 
 SM_LIMITS = (16, 32, 64, 128)
@@ -105,6 +106,18 @@ def both_forms() -> None:
             _row(f"{op}, {form}", [f"{device_microseconds(c.enqueue):.0f} us" for c in calls])
 
 
+def executor_enqueue() -> None:
+    link = nvlink_microseconds(RANKS)
+    print(f"\nThe executor's host time to enqueue a block, which is on NVLink for {link:.0f} us")
+    for name, counts, settings in [
+        ("all-gather", [sum(BLOCK_COUNTS)], {"gathers": True, "symmetric": True}),
+        ("reduce-scatter, kernel", BLOCK_COUNTS, {"copy_engines_from": NEVER}),
+        ("reduce-scatter, copy engines", BLOCK_COUNTS, {"copy_engines_from": 1}),
+    ]:
+        spent = host_microseconds({name: LoneCall(counts, **settings).enqueue}, burst=1)[name]
+        _row(name, [f"{spent:.0f} us {spent / link:.0%}"])
+
+
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
@@ -113,3 +126,4 @@ def main() -> None:
         ordinary_gradients()
         registered_all_gather()
         both_forms()
+        executor_enqueue()
