@@ -23,6 +23,9 @@ else()
   set(CMAKE_CUDA_COMPILER "${nvcc}")
 endif()
 
+# torch has loaded the shared runtime by the time that it imports us, so both use that one copy.
+set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+
 execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE banner ERROR_QUIET)
 string(REGEX MATCH "^[0-9]+" torch_cuda_major "${TORCH_CUDA_VERSION}")
 if(NOT banner MATCHES "release (([0-9]+)\\.[0-9]+)")
@@ -30,7 +33,8 @@ if(NOT banner MATCHES "release (([0-9]+)\\.[0-9]+)")
 elseif(CMAKE_MATCH_1 VERSION_LESS 12.8)
   set(fault "is of CUDA ${CMAKE_MATCH_1}")
 elseif(NOT CMAKE_MATCH_2 EQUAL torch_cuda_major)
-  # We link our own CUDA runtime, so this can work.
+  # Code from this nvcc cannot use torch's runtime, so it brings its own.
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   message(WARNING "fsdp-backend: torch is for CUDA ${TORCH_CUDA_VERSION}, but ${nvcc} is of CUDA "
     "${CMAKE_MATCH_1}. That is untested, and may need a newer driver. CUDACXX names another nvcc.")
 endif()

@@ -2,7 +2,7 @@
 Python_add_library(_C MODULE WITH_SOABI activation_bindings.cpp bindings.cpp)
 fsdp_compile_by_folder(_C)
 target_link_libraries(_C PRIVATE fsdp_c10d "${TORCH_ROOT}/lib/libtorch_python.so")
-# Our static CUDA runtime must not be mixed up with torch's.
+# The module exports nothing of its static libraries.
 target_link_options(_C PRIVATE "LINKER:--exclude-libs,ALL")
 
 file(CONFIGURE OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/_build.py"

@@ -77,7 +77,7 @@ __global__ void fsdpUpload(uint64_t* to, const __grid_constant__ Parcel parcel) 
 
 void check(cudaError_t error, const char* what) {
   if (error == cudaSuccess) return;
-  // Clears it. If PyTorch shares our runtime, its next check would raise the error again.
+  // Clears it: PyTorch shares our runtime, so its next check would raise the error again.
   cudaGetLastError();
   throw Unavailable(concat(what, " failed: ", cudaGetErrorString(error)));
 }
