@@ -22,7 +22,7 @@ py::dict usageOf(ProcessGroupFSDP& backend) {
         "whole_bytes"_a = usage.whole.load(), "scattered_bytes"_a = usage.scattered.load(),
         "stored_bytes"_a = usage.stored.load(), "prefetched_bytes"_a = usage.prefetched.load(),
         "pool_bytes"_a = usage.pool.load(), "gathers"_a = usage.gathers.load());
-    if (mode != Mode::Replicated) {
+    if (mode == Mode::Host) {
       // Whoever has the keeper's lock may need the GIL, to free a storage.
       entry["hidden_share"] = [&host = static_cast<HostKeeper&>(*keeper)] {
         const py::gil_scoped_release noGil;
@@ -39,8 +39,7 @@ py::dict usageOf(ProcessGroupFSDP& backend) {
 void bindActivations(py::module_& module) {
   py::enum_<Mode>(module, "ActivationMode")
       .value("replicated", Mode::Replicated)
-      .value("host", Mode::Host)
-      .value("host_for_cpu", Mode::HostForCpu);
+      .value("host", Mode::Host);
   py::class_<Saved>(module, "Saved").def("load", &Saved::load, WithoutGil());
 
   using Arguments = std::tuple<at::Tensor, at::Tensor, bool>;

@@ -30,9 +30,6 @@ class HostKeeper::HostParcel final : public Parcel {
   }
 };
 
-HostKeeper::HostKeeper(at::DeviceType from)
-    : from_(from), pool_(std::make_shared<HostPool>(/*pinned=*/from != at::kCPU, usage_)) {}
-
 double HostKeeper::hiddenShare() {
   const std::lock_guard lock(mutex_);
   return std::min(pace_.share(), 1.0);

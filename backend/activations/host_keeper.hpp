@@ -13,9 +13,6 @@ namespace fsdp::activations {
 
 class HostKeeper final : public Keeper {
  public:
-  // Moves the tensors of this kind of device. With the CPU it saves nothing, but can be tested.
-  explicit HostKeeper(at::DeviceType from);
-
   double hiddenShare();
 
  private:
@@ -27,7 +24,7 @@ class HostKeeper final : public Keeper {
     Allocator,  // the allocator frees it when the host sees the copy done
   };
 
-  bool accepts(const at::Tensor& tensor) const override { return tensor.device().type() == from_; }
+  bool accepts(const at::Tensor& tensor) const override { return tensor.is_cuda(); }
   void onLapStart(at::Device device) override;
   void onSave() override;
   void onScatter(const std::vector<StashPtr>& stashes) override;
@@ -43,8 +40,7 @@ class HostKeeper final : public Keeper {
   void releaseUpTo(int64_t progress);
   double share() const;
 
-  const at::DeviceType from_;
-  const std::shared_ptr<HostPool> pool_;
+  const std::shared_ptr<HostPool> pool_ = std::make_shared<HostPool>(usage_);
   Pace pace_;
   std::vector<std::weak_ptr<Stash>> bundle_;
   int64_t bundleBytes_ = 0;

@@ -45,7 +45,7 @@ HostPool::Lease HostPool::lease(int64_t bytes) {
   const std::lock_guard lock(mutex_);
   auto missing = static_cast<int64_t>(roundUp(bytes, kPageBytes));
   while (freeBytes_ < missing) {
-    slabs_.push_back(at::empty({kSlabBytes}, at::dtype(at::kByte).pinned_memory(pinned_)));
+    slabs_.push_back(at::empty({kSlabBytes}, at::dtype(at::kByte).pinned_memory(true)));
     free_[{slabs_.size() - 1, 0}] = kSlabBytes;
     freeBytes_ += kSlabBytes;
     usage_->pool += kSlabBytes;

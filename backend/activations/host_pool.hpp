@@ -33,7 +33,7 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
     Charge charge_;
   };
 
-  HostPool(bool pinned, std::shared_ptr<Usage> usage) : pinned_(pinned), usage_(std::move(usage)) {}
+  explicit HostPool(std::shared_ptr<Usage> usage) : usage_(std::move(usage)) {}
 
   // Raises if the host has no more memory to pin.
   Lease lease(int64_t bytes);
@@ -41,7 +41,6 @@ class HostPool : public std::enable_shared_from_this<HostPool> {
  private:
   void takeBack(const Extents& extents);
 
-  const bool pinned_;
   const std::shared_ptr<Usage> usage_;
   std::mutex mutex_;
   Tensors slabs_;

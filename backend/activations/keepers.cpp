@@ -53,7 +53,7 @@ std::shared_ptr<Keeper> Keepers::begin(Mode mode, std::chrono::milliseconds time
   std::shared_ptr<Keeper>& known = keepers_[mode];
   if (!known && mode == Mode::Replicated)
     known = std::make_shared<ReplicaKeeper>(group_, patience_);
-  if (!known) known = std::make_shared<HostKeeper>(mode == Mode::Host ? at::kCUDA : at::kCPU);
+  if (!known) known = std::make_shared<HostKeeper>();
   std::shared_ptr<Keeper> keeper = known;
   lock.unlock();
   attend(/*needsEveryone=*/true, [&] { keeper->begin(); });

@@ -8,8 +8,7 @@ namespace fsdp::activations {
 
 class Keeper;
 
-// The last is `Host` for CPU tensors, with which the tests run that mode without a GPU.
-enum class Mode : uint8_t { Replicated, Host, HostForCpu };
+enum class Mode : uint8_t { Replicated, Host };
 
 class Keepers {
  public:

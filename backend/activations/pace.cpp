@@ -18,7 +18,6 @@ constexpr size_t kMostWaits = 1 << 16;
 
 void Pace::startLap(at::Device device, int64_t progress) {
   endLap();
-  if (!device.is_cuda()) return;
   update();
   const c10::Stream stream = currentStreamOn(device);
   lap_ = Lap{stream, progress, {Marker(stream, Marker::Kind::Timed)}};
@@ -50,7 +49,6 @@ void Pace::wait(c10::Stream stream, const Marker& marker) {
 }
 
 void Pace::addCopy(const Marker& start, const Marker& end, int64_t bytes) {
-  if (!end.isOnGpu()) return;
   readCopies();
   copies_.push_back({start, end, bytes});
 }

@@ -77,7 +77,6 @@ class ProcessGroupFSDP(Backend):
 class ActivationMode:
     replicated: ClassVar[ActivationMode]
     host: ClassVar[ActivationMode]
-    host_for_cpu: ClassVar[ActivationMode]
 
 class Saved:
     def load(self) -> torch.Tensor: ...

@@ -100,13 +100,14 @@ def test_small_tensors_come_back_in_one_transfer(rank, mode):
 def test_what_cannot_or_need_not_move_comes_back_too(rank, mode):
     keeper = Keeper(rank, mode)
     weight = nn.Parameter(keeper.data((8, 8)))
-    others = [keeper.data((0, 3)), keeper.data((4, 4)).to_sparse(), torch.empty(3, device="meta")]
+    dense = rank.common((4, 4))
+    others = [keeper.data((0, 3)), dense.to_sparse().to(rank.device), torch.empty(3, device="meta")]
     handle = keeper.scatter([weight, weight.t(), *others])
     assert keeper.held()["scattered_bytes"] == keeper.held()["whole_bytes"] == 0
     same, transposed, empty, sparse, meta = fb.gather_activations(handle)
     assert same.data_ptr() == transposed.data_ptr() == weight.data_ptr() and not same.requires_grad
     assert empty.shape == (0, 3) and meta.is_meta
-    assert_same(sparse.to_dense(), keeper.data((4, 4)))
+    assert_same(sparse.cpu().to_dense(), dense)
 
 
 @on_ranks(2)

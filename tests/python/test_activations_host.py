@@ -44,6 +44,7 @@ def test_cpu_tensors_are_left_alone(rank):
     assert held["stored_bytes"] == held["whole_bytes"] == 0 and loss.requires_grad
 
 
+@pytest.mark.cuda_only
 @on_ranks(1)
 def test_without_a_budget_the_oldest_share_moves(rank):
     keeper, x = Keeper(rank.in_new_group(), "host"), leaf(rank, MIB)
@@ -61,6 +62,7 @@ def test_without_a_budget_the_oldest_share_moves(rank):
     assert gathers == [0, held["stored_bytes"] // MIB]  # the newest needed none
 
 
+@pytest.mark.cuda_only
 @on_ranks(1)
 def test_a_tensor_that_something_else_holds_does_not_move(rank):
     keeper, x = Keeper(rank, "host"), leaf(rank, MIB)
@@ -77,6 +79,7 @@ def test_a_tensor_that_something_else_holds_does_not_move(rank):
     assert_same(x.grad, 2 + (x * 3).cos() * 3)
 
 
+@pytest.mark.cuda_only
 @on_ranks(1)
 def test_a_tensor_may_span_the_pools_slabs_and_gaps(rank):
     keeper = Keeper(rank.in_new_group(), "host")

@@ -293,8 +293,7 @@ def test_the_option_needs_no_change_to_the_model(rank, mode, build):
             held.append(fb.report(group)["activations"])
             return output
 
-        with keeper.moving_cpu_tensors():
-            return model, two_steps(rank, model, contextlib.nullcontext, forward), held[0]
+        return model, two_steps(rank, model, contextlib.nullcontext, forward), held[0]
 
     keeper = Keeper(rank.in_new_group(activations=mode), mode)
     _, expected, held = train(rank.in_new_group().group, "plain")

@@ -1,17 +1,16 @@
 """What the tests of saved activations share."""
 
 from dataclasses import dataclass
-from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
 import fsdp_backend as fb
-from fsdp_backend import _C
-from fsdp_backend.activations import api
 from harness.data import values
 
-MODES = ("replicated", "host")
+# `host` moves only CUDA tensors.
+MODES = ("replicated", pytest.param("host", marks=pytest.mark.cuda_only))
 EVERYTHING = "1g"
 # Elements of float32 that make a tensor travel alone, and not in a bundle.
 LARGE = 2**17
@@ -19,23 +18,13 @@ LARGE = 2**17
 
 @dataclass(frozen=True)
 class Keeper:
-    """One mode on one rank. Without a GPU, `host` is made to move CPU tensors all the same."""
+    """One mode on one rank."""
 
     rank: object
     mode: str
 
-    @property
-    def _native_name(self):
-        return "host_for_cpu" if self.mode == "host" and not self.rank.on_cuda else self.mode
-
-    def moving_cpu_tensors(self):
-        return mock.patch.dict(
-            api._MODES, {self.mode: getattr(_C.ActivationMode, self._native_name)}
-        )
-
     def _call(self, function, *args, **arguments):
-        with self.moving_cpu_tensors():
-            return function(*args, mode=self.mode, group=self.rank.group, **arguments)
+        return function(*args, mode=self.mode, group=self.rank.group, **arguments)
 
     def scatter(self, tensors, **arguments):
         handle = self._call(fb.scatter_activations, tensors, **arguments)
@@ -56,7 +45,7 @@ class Keeper:
             self.held()
 
     def held(self):
-        return fb.report(self.rank.group)["activations"][self._native_name]
+        return fb.report(self.rank.group)["activations"][self.mode]
 
     def assert_holds_nothing(self, name="nothing held"):
         """Collective, since a shard lives until all ranks have dropped its tensor."""
