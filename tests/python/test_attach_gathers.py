@@ -9,13 +9,11 @@ import fsdp_backend as fb
 from harness import each, on_ranks
 from harness.adapter import (
     BF16,
-    FORMS,
     STEPS,
     assert_all_direct,
     batch,
     check_against_unattached,
     descend,
-    gathering,
     stack,
     step,
     train,
@@ -106,14 +104,14 @@ PROGRAMS = [
 ]
 
 
+@pytest.mark.both_devices
 @on_ranks(2)
-@each("form", FORMS)
 @each("program", PROGRAMS)
-def test_gathers_are_direct_and_right(rank, program, form):
-    with gathering(form):
-        assert_all_direct(check_against_unattached(rank, program))
+def test_gathers_are_direct_and_right(rank, program):
+    assert_all_direct(check_against_unattached(rank, program))
 
 
+@pytest.mark.both_devices
 @on_ranks(4, fresh=True)
 def test_resharding_to_fewer_ranks(rank):
     mesh = init_device_mesh(rank.device.type, (rank.size,))
@@ -126,14 +124,12 @@ def test_resharding_to_fewer_ranks(rank):
         models[-1]._set_unshard_async_op(asynchronous)
         return train(rank, models[-1])
 
-    for form in FORMS:
-        for asynchronous in (False, True):
-            models = []
-            with gathering(form):
-                check_against_unattached(rank, lambda rank, a=asynchronous: program(rank, a))
-            meshes = models[0][1]._get_fsdp_state()._fsdp_param_group.post_forward_mesh_info
-            report = fb.report(meshes.shard_process_group)
-            assert list(report["paths"]["all_gather"]) == ["direct"] and not report["fallbacks"]
+    for asynchronous in (False, True):
+        models = []
+        check_against_unattached(rank, lambda rank, a=asynchronous: program(rank, a))
+        meshes = models[0][1]._get_fsdp_state()._fsdp_param_group.post_forward_mesh_info
+        report = fb.report(meshes.shard_process_group)
+        assert list(report["paths"]["all_gather"]) == ["direct"] and not report["fallbacks"]
 
     if not rank.on_cuda and torch.__version__ < "2.16":  # later releases drop such a gather
         model = models[0]
@@ -156,13 +152,13 @@ def test_no_parameter_stays_in_the_pool_after_a_step(rank):
     assert [output.untyped_storage().nbytes() for output in outputs] == [0] * 2 * len(model)
 
 
+@pytest.mark.both_devices
 @on_ranks(2, fresh=True)
 def test_destroying_the_group_and_starting_again(rank):
     kept = []
-    for form in (*FORMS, *FORMS):
-        with gathering(form):
-            activity = check_against_unattached(rank, two_models_by_turns)
-            kept.append(train(rank, stack(rank)))  # with the buffers of a group that is gone
+    for _ in range(2):
+        activity = check_against_unattached(rank, two_models_by_turns)
+        kept.append(train(rank, stack(rank)))  # with the buffers of a group that is gone
         assert_all_direct(activity)
         rank.process.destroy()
         rank.process.init()

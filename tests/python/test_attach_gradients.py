@@ -3,6 +3,7 @@
 import weakref
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_backend import _functions
 from harness import each, on_ranks, reference
-from harness.adapter import BF16, FORMS, LAYERS, batch, gathering, mesh_of, stack, step, unattached
+from harness.adapter import BF16, LAYERS, batch, mesh_of, stack, step, unattached
 from harness.data import assert_all_same, values
 
 bf16, fp16, fp32, fp64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -179,9 +180,9 @@ def test_no_full_size_fp32_tensor_is_made(rank):
         assert largest.elements == 64 * 65 // rank.size * ranks_worth
 
 
+@pytest.mark.both_devices
 @on_ranks(2)
-@each("form", FORMS)
-def test_gradients_live_until_the_compute_stream_has_waited(rank, form):
+def test_gradients_live_until_the_compute_stream_has_waited(rank):
     """FSDP2 waits for a unit's reduce-scatter as the next unit's backward ends."""
     sent, alive = [], []
 
@@ -195,8 +196,8 @@ def test_gradients_live_until_the_compute_stream_has_waited(rank, form):
     model = stack(rank, mp_policy=BF16)
     for layer in model:
         layer.register_forward_hook(look, prepend=True)
-    with gathering(form), mock.patch.object(_functions, "reduce_scatter", reduce_scatter):
+    with mock.patch.object(_functions, "reduce_scatter", reduce_scatter):
         step(rank, model)
-    held = 1 if rank.on_cuda or form == "flat" else 0
+    held = 1 if rank.on_cuda else 0
     assert alive == [0] + [held] * (LAYERS - 1)
     assert len(sent) == LAYERS and not any(ref() is not None for ref in sent)

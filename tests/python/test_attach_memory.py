@@ -4,6 +4,7 @@ import contextlib
 import gc
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -13,12 +14,10 @@ from fsdp_backend.fsdp2.buffers import Buffers
 from fsdp_backend.fsdp2.flat_gather import FlatGather
 from harness import each, on_ranks
 from harness.adapter import (
-    FORMS,
     LAYERS,
     STEPS,
     assert_all_direct,
     check_against_unattached,
-    gathering,
     stack,
     startup_lines,
     step,
@@ -29,16 +28,18 @@ from harness.adapter import (
 DEEP = (64,) * 13
 LAYER_BYTES = 64 * 65 * 4
 POOL_LIMIT = 4 << 20
+# About 10 ms, in which the host enqueues the next writes.
+STALL_CYCLES = 20_000_000
 
 
 def used_bytes(rank):
     return rank.memory()["pool_used_bytes"]
 
 
+@pytest.mark.both_devices
 @on_ranks(2)
-@each("form", FORMS)
 @each("rootless", [False, True])
-def test_layers_share_two_layers_worth_until_the_model_is_deleted(rank, form, rootless):
+def test_layers_share_two_layers_worth_until_the_model_is_deleted(rank, rootless):
     gc.collect()
     before, seen = used_bytes(rank), []
     model = stack(rank, DEEP, reshard_after_forward=True)
@@ -46,7 +47,7 @@ def test_layers_share_two_layers_worth_until_the_model_is_deleted(rank, form, ro
         model = torch.nn.Sequential(*model)
     for layer in model:
         layer.register_forward_pre_hook(lambda *_: seen.append(used_bytes(rank) - before))
-    with gathering(form), rank.record() as activity:
+    with rank.record() as activity:
         train(rank, model)
     assert_all_direct(activity)
     assert LAYER_BYTES <= max(seen) < 2.1 * LAYER_BYTES
@@ -72,7 +73,6 @@ def pairings_used(rank):
         return original(self, output_tensor=output_tensor, **arguments)
 
     with (
-        gathering("flat"),
         mock.patch.object(_functions, "register", register),
         mock.patch.object(FlatGather, "__call__", gather),
     ):
@@ -82,6 +82,7 @@ def pairings_used(rank):
     assert used and everyones == [used] * rank.size
 
 
+@pytest.mark.cuda_only
 @on_ranks(2)
 def test_a_buffer_is_paired_once_for_each_size(rank):
     with pairings_used(rank) as registered:
@@ -91,6 +92,7 @@ def test_a_buffer_is_paired_once_for_each_size(rank):
     assert len(registered) == settled <= 1 + 2 * LAYERS
 
 
+@pytest.mark.cuda_only
 @on_ranks(2)
 def test_ranks_that_delete_models_at_different_times_choose_the_same_buffers(rank):
     kept = []
@@ -104,17 +106,24 @@ def test_ranks_that_delete_models_at_different_times_choose_the_same_buffers(ran
     assert_all_direct(activity)
 
 
+@pytest.mark.cuda_only
 @on_ranks(2)
 def test_a_buffer_waits_for_its_last_reader_and_the_largest_is_not_doubled(rank):
-    buffers, stream = Buffers(rank.process_group, rank.device), mock.Mock()
-    stream.record_event.side_effect = range(10)
-    taken = []
-    with mock.patch.object(buffers, "_current_stream", lambda: stream):
-        for size in (9000, 1000, 800, 1000, 9000):
-            taken.append(buffers.take(size, usual_size=1000))
-            buffers.give_back(taken[-1])
-    assert [buffer.memory.numel() for buffer in taken] == [9000, 1000, 9000, 1000, 9000]
-    assert [call.args[0] for call in stream.wait_event.call_args_list] == [0, 1, 2]
+    buffers = Buffers(rank.process_group, rank.device)
+    writer, reader = torch.cuda.current_stream(), torch.cuda.Stream()
+    for _ in range(2):  # the first pairs the buffers, which holds the host back
+        taken, read = [], []
+        for turn, size in enumerate((9000, 1000, 800, 1000, 9000, 1000)):
+            taken.append(buffer := buffers.take(size, usual_size=1000))
+            buffer.memory.fill_(turn)
+            reader.wait_stream(writer)
+            with torch.cuda.stream(reader):
+                torch.cuda._sleep(STALL_CYCLES)
+                read.append(buffer.memory.clone())
+                buffers.give_back(buffer)
+        torch.cuda.synchronize()
+        assert [buffer.memory.numel() for buffer in taken] == [9000, 1000] * 3
+        assert [copy.cpu().unique().tolist() for copy in read] == [[turn] for turn in range(6)]
 
 
 def fill_the_pool(rank):
@@ -125,6 +134,7 @@ def fill_the_pool(rank):
     return blocks
 
 
+@pytest.mark.both_devices
 @on_ranks(2, fresh=True)
 def test_a_full_pool_on_any_ranks_means_staged_and_counted(rank):
     lenient, strict = (rank.in_new_group(pool_limit=POOL_LIMIT, strict=s) for s in (False, True))
@@ -133,13 +143,12 @@ def test_a_full_pool_on_any_ranks_means_staged_and_counted(rank):
         if rank.index not in full:
             blocks.clear()
         for limited in (lenient, strict):
-            for form in FORMS:
-                with gathering(form), startup_lines() as lines:
-                    activity = check_against_unattached(limited, lambda r: train(r, stack(r)))
-                assert activity.calls == usual_calls("staged")
-                counted = sum(n for (op, _), n in activity.fallbacks.items() if op == "all_gather")
-                assert counted == 2 * LAYERS * STEPS
-                assert all("all-gather staged" in line for line in lines if 0 in full)
+            with startup_lines() as lines:
+                activity = check_against_unattached(limited, lambda r: train(r, stack(r)))
+            assert activity.calls == usual_calls("staged")
+            counted = sum(n for (op, _), n in activity.fallbacks.items() if op == "all_gather")
+            assert counted == 2 * LAYERS * STEPS
+            assert all("all-gather staged" in line for line in lines if 0 in full)
 
     blocks.clear()
     if rank.on_cuda:  # freed blocks return once a fence, set by the next allocation, has passed

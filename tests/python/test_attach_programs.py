@@ -17,13 +17,11 @@ from fsdp_backend import _functions
 from harness import each, on_ranks
 from harness.adapter import (
     BF16,
-    FORMS,
     STEPS,
     assert_all_direct,
     batch,
     check_against_unattached,
     descend,
-    gathering,
     mesh_of,
     stack,
     step,
@@ -59,15 +57,14 @@ def recomputing_each_unit(rank):
     return train(rank, model)
 
 
+@pytest.mark.both_devices
 @on_ranks(2)
-@each("form", FORMS)
 @each(
     "program",
     [loading_a_state_between_passes, calling_twice_with_two_backwards, recomputing_each_unit],
 )
-def test_programs_keep_their_bits(rank, program, form):
-    with gathering(form):
-        assert_all_direct(check_against_unattached(rank, program))
+def test_programs_keep_their_bits(rank, program):
+    assert_all_direct(check_against_unattached(rank, program))
 
 
 @pytest.mark.host_only("a GPU's parameters are not in the pool")
@@ -155,6 +152,7 @@ class Positioned(nn.Linear):
         return nn.functional.linear((inputs + self.position[None]).tanh(), self.weight, self.bias)
 
 
+@pytest.mark.cuda_only
 @on_ranks(2)
 def test_only_a_gradient_that_backward_can_still_write_is_copied(rank):
     model = fully_shard(Positioned(8).to(rank.device), mesh=mesh_of(rank))
@@ -168,7 +166,7 @@ def test_only_a_gradient_that_backward_can_still_write_is_copied(rank):
         original(outputs, inputs, **arguments)
 
     inputs = (rank.own((1, 8)).to(rank.device) / 50).requires_grad_()
-    with gathering("flat"), mock.patch.object(_functions, "reduce_scatter", reduce_scatter):
+    with mock.patch.object(_functions, "reduce_scatter", reduce_scatter):
         model.unshard()
         for name, parameter in model.named_parameters():
             parameter.register_post_accumulate_grad_hook(functools.partial(note, name))

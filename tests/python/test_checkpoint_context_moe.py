@@ -10,7 +10,7 @@ from torch.utils.checkpoint import noop_context_fn
 
 import fsdp_backend as fb
 from harness import each, moe, on_ranks
-from harness.adapter import gathering, unattached
+from harness.adapter import unattached
 from harness.data import assert_all_same
 from hygiene.inspection import eventually
 
@@ -55,12 +55,11 @@ def test_each_way_to_shard_parameters(rank, sharding, exchange):
 
 
 @on_ranks(2)
-@each("adapter", ["off", "flat", "verified"])
+@each("adapter", ["off", pytest.param("on", marks=pytest.mark.cuda_only), "verified"])
 def test_the_other_ways_in_which_fsdp2_gathers(rank, adapter):
-    if adapter != "flat":
+    if adapter != "on":
         rank = unattached(rank) if adapter == "off" else rank.via("staged", verify=1000)
-    with gathering(adapter):
-        check_against_no_checkpoints(rank, "fsdp2", moe.in_place, gathers=2 * moe.LAYERS)
+    check_against_no_checkpoints(rank, "fsdp2", moe.in_place, gathers=2 * moe.LAYERS)
 
 
 @on_ranks(2)

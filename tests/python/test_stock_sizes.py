@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import fsdp_backend as fb
 from harness import each, on_ranks
-from harness.adapter import BF16, FORMS, check_against_unattached, gathering, stack, train
+from harness.adapter import BF16, check_against_unattached, stack, train
 from harness.calls import COLLECTIVES, AllGather, Entry, ReduceScatter, check_group_works
 from harness.errors import naming_rank, refused
 from test_options import variables
@@ -91,13 +91,10 @@ def test_the_two_forms_of_a_reduction_do_not_meet_on_the_stock_backend(rank):
     check_group_works(rank)
 
 
+@pytest.mark.both_devices
 @on_ranks(2, options={"stock_sizes": "reduce_scatter:2KiB-,all_gather:2KiB-", "strict": True})
-@each("form", FORMS)
-def test_fsdp2_trains_alike_with_its_large_units_on_the_stock_backend(rank, form):
-    with gathering(form):
-        activity = check_against_unattached(
-            rank, lambda rank: train(rank, stack(rank, mp_policy=BF16))
-        )
+def test_fsdp2_trains_alike_with_its_large_units_on_the_stock_backend(rank):
+    activity = check_against_unattached(rank, lambda r: train(r, stack(r, mp_policy=BF16)))
     assert set(activity.calls) == {
         ("all_gather", "direct"),
         ("all_gather", "stock"),

@@ -6,16 +6,13 @@ import signal
 import sys
 import threading
 import time
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from faults import scenes as calls
 from faults.scenes import assert_lost, die, error_of, errors_of, group_in, on_host, scenes
-from fsdp_backend._process_group import ProcessGroupFSDP
 from harness import each, on_hosts, on_ranks
 from harness.errors import assert_mentions, naming_rank
 from harness.hosts import LAYOUTS
@@ -174,19 +171,3 @@ def test_a_killed_rank_is_named_in_every_wait(launcher, hosts):
         assert outcome.state == "returned", describe(outcomes)
         for message in outcome.detail:
             assert_mentions(message, naming_rank(size - 1), "" if hosts else "has died")
-
-
-@on_ranks(1, backend=None)
-def test_aborting_all_groups_aborts_their_nccl_together(rank):
-    rank.process.init()
-    groups = [dist.group.WORLD, dist.new_group()]
-    backends = [group._get_backend(torch.device("cpu")) for group in groups]
-    nccl, failed = mock.Mock(), []
-
-    def note():
-        failed.append([backend.get_error().name != "SUCCESS" for backend in backends])
-
-    nccl._group_start.side_effect = nccl._group_end.side_effect = note
-    with mock.patch.object(ProcessGroupFSDP, "_nccl", nccl):
-        c10d._abort_process_group()
-    assert failed == [[False, False], [True, True]]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from fsdp_backend.fsdp2 import attachment, startup
+from fsdp_backend.fsdp2 import startup
 from harness.data import assert_all_same
 from harness.errors import assert_mentions
 
@@ -17,15 +17,6 @@ WIDTHS = (7, 33, 65, 33, 65, 3)  # odd, so that shards are uneven
 LAYERS = len(WIDTHS) - 1
 STEPS = 3
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-# How parameters are gathered. A GPU has only the first.
-FORMS = ("flat", "usual")
-
-
-def gathering(form):
-    """With "flat" the host takes a GPU's way, with its buffers and its lifetimes."""
-    if form == "flat":
-        return mock.patch.object(attachment, "has_streams", lambda device: True)
-    return contextlib.nullcontext()
 
 
 def unattached(rank):

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 
 import pytest
 import torch
@@ -143,3 +144,23 @@ def test_a_real_nccl_group_beside_ours_that_is_bound_to_a_gpu(rank):
         dist.all_reduce(total, group=pair)
         assert (total.item(), pair._get_backend(rank.device).name()) == (4, "nccl")
     dist.barrier()
+
+
+@pytest.mark.cuda_only
+@on_ranks(1, backend=None)
+def test_aborting_all_groups_aborts_their_nccl_together(rank):
+    rank.process.init()
+    groups = [dist.group.WORLD, dist.new_group()]
+    backends = [group._get_backend(rank.device) for group in groups]
+    for group in groups:
+        dist.all_reduce(torch.ones(1, device=rank.device), group=group)
+    failed = []
+
+    def note(frame, event, function):
+        if event == "c_call" and function.__name__ in ("_group_start", "_group_end"):
+            failed.append([backend.get_error().name != "SUCCESS" for backend in backends])
+
+    sys.setprofile(note)
+    dist.distributed_c10d._abort_process_group()
+    sys.setprofile(None)
+    assert failed == [[False, False], [True, True]]
