@@ -180,6 +180,10 @@ class Checker {
     TORCH_CHECK_VALUE(kind == kindOf(shard), shardName(index), " has dtype ", shard, ", but ",
                       fullName(index), " has ", full,
                       "; both must be floating-point, integer or complex");
+    const bool widens = kind != Kind::Integer && at::elementSize(full) < at::elementSize(shard);
+    TORCH_CHECK_VALUE(!request_.mixedDtypes || full == shard || widens, fullName(index),
+                      " has dtype ", full, ", but with mixed_dtypes it must have the ", shard,
+                      " of ", shardName(index), " or be a narrower float");
     refuse(kind == Kind::Integer && !item.scale.isOne(), "scale");
     refuse(kind == Kind::Integer && reduction == Reduction::PremulSum, "PREMUL_SUM");
     refuse(full == at::kBool && reduction == Reduction::Avg, "AVG");

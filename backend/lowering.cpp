@@ -45,8 +45,8 @@ void Lowering::chooseTypes(Item& item) {
   at::ScalarType shard = item.shard.defined() ? item.shard.scalar_type() : full;
   if (request_.collective != Collective::AllGather) {
     const at::ScalarType sum = sumTypeOf(full, shard);
-    if (!scalarOf(at::toRealValueType(full))) full = sum;
     if (!scalarOf(at::toRealValueType(shard))) shard = sum;
+    if (!scalarOf(at::toRealValueType(full))) full = request_.mixedDtypes ? shard : sum;
   } else if (full != shard && !kernelsCast(shard, full)) {
     full = shard = at::elementSize(shard) < at::elementSize(full) ? shard : full;
   }
@@ -126,12 +126,14 @@ Call Lowering::call() const {
     Segment& segment =
         call.shape.segments.emplace_back(layoutOf(item, request_.collective, ranks_));
     segment.shardName = c10::toString(typesOf(original_).first);
-    segment.fullName = c10::toString(typesOf(original_).second);
+    segment.fullName = c10::toString(original_.agreedTypeOf(original_.items[index]));
     if (gathers && shardType == fullType) {
       scaleLayout(segment, at::elementSize(fullType));
     } else {
       segment.shardType = scalarOf(at::toRealValueType(shardType)).value();
       segment.fullType = scalarOf(at::toRealValueType(fullType)).value();
+      segment.mixed = request_.mixedDtypes &&
+                      (segment.shardType == Scalar::F32 || segment.shardType == Scalar::F64);
       scaleLayout(segment, at::isComplexType(fullType) ? 2 : 1);
     }
 

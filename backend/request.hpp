@@ -31,12 +31,18 @@ struct Request {
   // A torch.distributed call, and so one that the stock backend takes as it is.
   bool standard = true;
   std::vector<Item> items;
+  // Ranks may differ in the dtypes of a reduce-scatter's inputs, none wider than its output's.
+  bool mixedDtypes = false;
 
   std::string_view name() const;
   c10d::OpType opType() const;
   // That of the first tensor; the CPU if there is none.
   at::Device device() const;
   Tensors outputs() const;
+  // The dtype of an item's full tensors, for all that must come out the same on every rank.
+  at::ScalarType agreedTypeOf(const Item& item) const {
+    return (mixedDtypes ? item.shard : item.full[0]).scalar_type();
+  }
   Reduction reduction() const;
   Operand factor() const;
 };

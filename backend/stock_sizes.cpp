@@ -9,7 +9,8 @@ bool hasStockSize(const Request& request, const Settings& settings) {
   if (settings.stockSizes.empty()) return false;
   int64_t bytes = 0;
   for (const Item& item : request.items) {
-    for (const at::Tensor& part : item.full) bytes += part.numel() * part.element_size();
+    const auto width = static_cast<int64_t>(at::elementSize(request.agreedTypeOf(item)));
+    for (const at::Tensor& part : item.full) bytes += part.numel() * width;
   }
   return std::ranges::any_of(settings.stockSizes, [&](const SizeRange& range) {
     const auto& [name, least, most] = range;

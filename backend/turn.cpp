@@ -19,10 +19,12 @@ Description describe(const Request& request, int ranks) {
   int64_t bytes = 0;
   for (const Item& item : request.items) {
     Segment& segment = shape.segments.emplace_back(layoutOf(item, request.collective, ranks));
-    segment.fullName = c10::toString(item.full[0].scalar_type());
+    const at::ScalarType type = request.agreedTypeOf(item);
+    segment.fullName = c10::toString(type);
     segment.shardName =
         item.shard.defined() ? c10::toString(item.shard.scalar_type()) : segment.fullName;
-    for (const at::Tensor& part : item.full) bytes += sizeInBytes(part);
+    const auto width = static_cast<int64_t>(at::elementSize(type));
+    for (const at::Tensor& part : item.full) bytes += part.numel() * width;
   }
   return {fsdp::describe(shape), bytes >= kBulkyBytes, std::string(interfaceOf(request))};
 }

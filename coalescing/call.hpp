@@ -53,6 +53,9 @@ struct Segment {
   std::string_view shardName;
   std::string_view fullName;
   uint32_t scalarsPerElement = 1;
+  // For a reduce-scatter into F32 or F64: each rank's `fullType` is its own choice among the floats
+  // that are no wider than `shardType`.
+  bool mixed = false;
 
   bool operator==(const Segment&) const = default;
 

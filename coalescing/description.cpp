@@ -14,8 +14,10 @@ constexpr std::array kReductionNames{"SUM", "AVG", "PREMUL_SUM", "MIN", "MAX"};
 void describeSegment(std::ostream& text, Collective collective, const Segment& segment) {
   const uint64_t unit = segment.scalarsPerElement;
   const bool gathers = collective == Collective::AllGather;
-  text << (gathers ? segment.shardName : segment.fullName);
-  if (segment.shardName != segment.fullName) {
+  text << (gathers || segment.mixed ? segment.shardName : segment.fullName);
+  if (segment.mixed) {
+    text << " or narrower";
+  } else if (segment.shardName != segment.fullName) {
     text << " to " << (gathers ? segment.fullName : segment.shardName);
   }
   if (!segment.parts.empty()) {

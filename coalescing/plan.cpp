@@ -46,8 +46,11 @@ std::vector<Batch> cutIntoBatches(const std::vector<Segment>& segments) {
       next.firstBuffer = last.firstBuffer + last.bufferCount;
       batches.push_back(next);
     }
-    batches.back().segmentCount += 1;
-    batches.back().bufferCount += segment.bufferCount();
+    Batch& batch = batches.back();
+    if (segment.mixed) batch.inputTypes.set(static_cast<int>(batch.segmentCount), segment.fullType);
+    batch.mixed |= segment.mixed;
+    batch.segmentCount += 1;
+    batch.bufferCount += segment.bufferCount();
   }
   return batches;
 }

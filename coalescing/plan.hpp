@@ -16,6 +16,8 @@ struct Batch {
   size_t segmentCount = 0;
   size_t firstBuffer = 0;
   size_t bufferCount = 0;
+  bool mixed = false;  // whether any segment is, and so headers carry `inputTypes`
+  InputTypes inputTypes{};
   std::array<Schedule, kRouteCount> schedules;
 
   const Schedule& on(Route route) const { return schedules[static_cast<size_t>(route)]; }
@@ -34,7 +36,7 @@ struct Plan {
   uint64_t bytesSent(Route route) const;
   size_t stepCount() const;
 
-  std::string description;
+  std::string description;  // of what ranks must agree on, which leaves out `inputTypes`
   uint64_t fingerprint;
   Offers directRoutes = 0;
   std::vector<Buffer> buffers;

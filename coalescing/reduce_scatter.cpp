@@ -2,8 +2,11 @@
 
 namespace fsdp {
 
+// All ranks must cut the same rounds, so a mixed segment gets room for its widest type.
 std::vector<Round> cutIntoCells(const ScheduleBuilder& builder) {
-  return builder.cut(builder.cellBytes(), [](const Segment& segment) { return segment.fullType; });
+  return builder.cut(builder.cellBytes(), [](const Segment& segment) {
+    return segment.mixed ? segment.shardType : segment.fullType;
+  });
 }
 
 // Each peer's slice goes into our cell of its staging.

@@ -140,20 +140,19 @@ void ScheduleBuilder::countSent(const Piece& piece, int owner, Scalar type) {
 }
 
 Schedule ScheduleBuilder::finish() {
-  std::map<std::pair<uint32_t, uint32_t>, uint64_t> reach;
+  std::map<std::pair<uint32_t, uint16_t>, PeerRead> reads;
   for (const Step& step : schedule_.steps) {
     if (!step.moves()) continue;
     for (int source = 0; source < (step.kind == StepKind::Reduce ? size() : 1); ++source) {
       const Place place = step.source(source);
       if (place.buffer == kStaging || place.rank == rank()) continue;
       const uint64_t last = place.strided ? step.stridedIndex(step.count - 1) : step.count - 1;
-      uint64_t& bytes = reach[{place.buffer, place.rank}];
-      bytes = std::max(bytes, place.offset + (last + 1) * sizeOf(place.type));
+      PeerRead& read = reads[{place.buffer, place.rank}];
+      read = {std::max(read.bytes, place.offset + (last + 1) * sizeOf(place.type)), place.buffer,
+              place.rank, step.segment};
     }
   }
-  for (const auto& [where, bytes] : reach) {
-    schedule_.peerReads.push_back({bytes, where.first, where.second});
-  }
+  for (const auto& [where, read] : reads) schedule_.peerReads.push_back(read);
   return std::move(schedule_);
 }
 

@@ -29,6 +29,33 @@ enum class Lane : uint8_t { Receive, Send };
 
 constexpr uint32_t kStaging = 0xffffffffU;
 
+// The `fullType` of each of a batch's mixed segments on one rank, which its header tells the peers.
+// Other segments read as F32 on every rank.
+struct InputTypes {
+  static constexpr int kBits = 2;
+  static constexpr int kPerWord = 64 / kBits;
+  static constexpr int kWords = kMaxBatchSegments / kPerWord;
+  static_assert(static_cast<int>(Scalar::F64) < 1 << kBits);
+
+  FSDP_HOST_DEVICE Scalar of(int segment) const {
+    return static_cast<Scalar>((words[segment / kPerWord] >> shiftOf(segment)) % (1U << kBits));
+  }
+  // Once for each segment.
+  void set(int segment, Scalar type) {
+    words[segment / kPerWord] |= static_cast<uint64_t>(type) << shiftOf(segment);
+  }
+  FSDP_HOST_DEVICE static int shiftOf(int segment) { return segment % kPerWord * kBits; }
+
+  uint64_t words[kWords];  // NOLINT(modernize-avoid-c-arrays): read by device code
+};
+
+FSDP_HOST_DEVICE bool typesDiffer(const InputTypes* byRank, int ranks, int segment) {
+  for (int rank = 1; rank < ranks; ++rank) {
+    if (byRank[rank].of(segment) != byRank[0].of(segment)) return true;
+  }
+  return false;
+}
+
 struct Place {
   uint64_t offset;  // bytes
   uint32_t buffer;  // among the batch's buffers, or kStaging
@@ -54,7 +81,7 @@ struct Step {
   Place to;
   Place from;
   // A Reduce's other sources: in cells `cellBytes` apart from here, or, if that is zero, at this
-  // place on each peer.
+  // place on each peer. It has this rank's type, as if all ranks had the same.
   Place peers;
   uint64_t cellBytes;
 
@@ -65,6 +92,14 @@ struct Step {
     Place place = peers;
     if (cellBytes == 0) place.rank = static_cast<uint16_t>(rank);
     place.offset += rank * cellBytes;
+    return place;
+  }
+
+  // A Reduce's source on a rank whose input has `type`. A piece's place in a cell suits any type.
+  FSDP_HOST_DEVICE Place source(int rank, Scalar type) const {
+    Place place = source(rank);
+    if (place.buffer != kStaging) place.offset = place.offset / sizeOf(place.type) * sizeOf(type);
+    place.type = type;
     return place;
   }
 
@@ -82,9 +117,14 @@ struct Step {
 
 // A peer's buffer that a schedule reads, and how far into it.
 struct PeerRead {
-  uint64_t bytes;
+  FSDP_HOST_DEVICE uint64_t bytesGiven(const InputTypes& ours, const InputTypes& theirs) const {
+    return bytes * sizeOf(theirs.of(segment)) / sizeOf(ours.of(segment));
+  }
+
+  uint64_t bytes;  // if the peer's type is ours
   uint32_t buffer;
-  uint32_t rank;
+  uint16_t rank;
+  uint16_t segment;
 };
 
 }  // namespace fsdp

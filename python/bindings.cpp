@@ -136,11 +136,12 @@ void bindGroup(py::module_& module) {
       .def_property_readonly("_bound_device", &ProcessGroupFSDP::boundGpu)
       .def("_reduce_scatter",
            [](ProcessGroupFSDP& group, py::handle outputs, py::handle inputs, py::handle op,
-              py::handle scale, py::handle dim, bool accumulate, bool async) {
+              py::handle scale, py::handle dim, bool accumulate, bool mixedDtypes, bool async) {
              Arguments arguments(Collective::ReduceScatter, outputs, inputs, dim);
              arguments.readReduction(op, scale);
-             return runCollective(group, {Collective::ReduceScatter, {}, accumulate}, arguments,
-                                  async);
+             Request request{Collective::ReduceScatter, {}, accumulate};
+             request.mixedDtypes = mixedDtypes;
+             return runCollective(group, std::move(request), arguments, async);
            })
       .def("_all_gather",
            [](ProcessGroupFSDP& group, py::handle outputs, py::handle inputs, py::handle dim,

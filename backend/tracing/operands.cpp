@@ -36,7 +36,7 @@ Operands Operands::of(const Request& request, int ranks) {
     const at::Tensor& full = item.full[0];
     int64_t elements = 0;
     for (const at::Tensor& part : item.full) elements += part.numel();
-    fulls.add(item.listed ? at::IntArrayRef(elements) : full.sizes(), full.scalar_type());
+    fulls.add(item.listed ? at::IntArrayRef(elements) : full.sizes(), request.agreedTypeOf(item));
 
     const at::Tensor& shard = item.shard.defined() ? item.shard : full;
     const auto longest =

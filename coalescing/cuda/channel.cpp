@@ -249,6 +249,8 @@ void DeviceChannel::describeBatch(const Launch& launch, const Batch& batch,
   arguments.reduction = call.shape.reduction;
   arguments.accumulate = call.accumulate;
   arguments.factor = call.factor;
+  arguments.mixed = batch.mixed;
+  arguments.inputTypes = batch.inputTypes;
   arguments.bufferCount = static_cast<uint32_t>(batch.bufferCount);
   std::ranges::copy(std::span(call.buffers).subspan(batch.firstBuffer, batch.bufferCount),
                     arguments.buffers);

@@ -18,8 +18,9 @@ struct alignas(32) Inbox {
   uint64_t fingerprint;
   double factor;
   uint32_t offers;
-  uint32_t arrived;  // the call's number, written last
-  uint64_t balance;  // written only by a call that has splits
+  uint32_t arrived;       // the call's number, written last
+  uint64_t balance;       // written only by a call that has splits
+  InputTypes inputTypes;  // written only for a mixed batch
 };
 
 // A rank has one for eager calls, which the host numbers, and one for replays from graphs.
@@ -46,6 +47,7 @@ struct KernelArguments {
   bool wholeBatch;
   Reduction reduction;
   bool accumulate;
+  bool mixed;  // see Batch
   Offers offers;
   int rank;
   int size;
@@ -72,6 +74,7 @@ struct KernelArguments {
   uint32_t replayName;
   const MappedWindow* peerWindows;
   Factor factor;
+  InputTypes inputTypes;
   DeviceControl* controls[kMaxDeviceRanks];
   DeviceSchedule schedules[kRouteCount];
   std::byte* buffers[kMaxBatchBuffers];
@@ -85,7 +88,13 @@ struct BlockState {
   // By buffer, with the staging last, and then by rank.
   std::byte* addresses[kMaxBatchBuffers + 1][kMaxDeviceRanks];
   double factors[kMaxDeviceRanks];
+  InputTypes inputTypes[kMaxDeviceRanks];
   Offers offers[kMaxDeviceRanks];
+
+  // By rank.
+  FSDP_HOST_DEVICE std::byte* const* basesOf(const Place& place) const {
+    return addresses[place.buffer == kStaging ? kMaxBatchBuffers : place.buffer];
+  }
 };
 
 }  // namespace fsdp

@@ -24,6 +24,9 @@ void addHeader(std::vector<MemoryOp>& ops, Inbox& to, const KernelArguments& arg
   if (arguments.reduction == Reduction::PremulSum) {
     ops.push_back({Kind::Write64, &to.factor, std::bit_cast<uint64_t>(arguments.factor.number)});
   }
+  for (int word = 0; arguments.mixed && word < InputTypes::kWords; ++word) {
+    ops.push_back({Kind::Write64, &to.inputTypes.words[word], arguments.inputTypes.words[word]});
+  }
   ops.push_back({Kind::Release32, &to.arrived, arguments.call});
 }
 

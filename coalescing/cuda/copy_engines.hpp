@@ -11,7 +11,7 @@
 namespace fsdp {
 
 // Whether every transfer of the call is a plain copy, and they average `leastBytes` or more.
-// The answer is the same on all ranks.
+// For an all-gather the answer is the same on all ranks.
 bool suitsCopyEngines(const CallShape& shape, int ranks, size_t leastBytes);
 
 // Writes that let this rank's stream through every wait of a call, for after a failure.

@@ -125,6 +125,7 @@ class Kernel {
       inbox.factor = arguments_.factor.read();
       inbox.offers = arguments_.offers;
       if (arguments_.unbalancedWord != nullptr) inbox.balance = arguments_.balance;
+      if (arguments_.mixed) inbox.inputTypes = arguments_.inputTypes;
       // Release: publishes the header, the locations, and the inputs that earlier kernels wrote.
       block_.release(&inbox.arrived, call_);
     });
@@ -173,6 +174,8 @@ class Kernel {
       const bool own = rank == arguments_.rank;
       state_.factors[rank] = own ? arguments_.factor.read() : inboxFrom(rank).factor;
       state_.offers[rank] = own ? arguments_.offers : static_cast<Offers>(inboxFrom(rank).offers);
+      state_.inputTypes[rank] =
+          own || !arguments_.mixed ? arguments_.inputTypes : inboxFrom(rank).inputTypes;
       state_.addresses[kMaxBatchBuffers][rank] =
           reinterpret_cast<std::byte*>(&control(rank)) + arguments_.stagingOffset;
     });
@@ -197,7 +200,8 @@ class Kernel {
         const PeerRead read = schedule.peerReads[index];
         const auto peer = static_cast<int>(read.rank);
         std::byte* data = resolve(arguments_.peerWindows, arguments_.size, peer,
-                                  control(peer).locations[slot()][read.buffer], read.bytes);
+                                  control(peer).locations[slot()][read.buffer],
+                                  read.bytesGiven(arguments_.inputTypes, state_.inputTypes[peer]));
         if (data == nullptr) block_.trap();
         state_.addresses[read.buffer][peer] = data;
       }

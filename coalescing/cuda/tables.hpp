@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <tuple>
 #include <unordered_map>
 
 #include "coalescing/cuda/device.hpp"
@@ -40,8 +41,9 @@ class DeviceTables {
   Device& device_;
   StreamHandle home_;
   std::unordered_map<const Batch*, Entry> entries_;
-  // By description, since the cache may make a shape's plan anew.
-  std::map<std::pair<std::string, size_t>, Schedules> lasting_;
+  // By description, batch and input types, since the cache may make a shape's plan anew.
+  std::map<std::tuple<std::string, size_t, std::array<uint64_t, InputTypes::kWords>>, Schedules>
+      lasting_;
   std::vector<std::byte*> lastingMemory_;
   std::byte* arena_ = nullptr;
   size_t arenaBytes_ = 0;

@@ -15,11 +15,18 @@ struct Team {
   uint32_t width;
 };
 
+// Such a step goes a scalar to a thread, or most lanes would idle.
+FSDP_HOST_DEVICE bool hasShortRuns(const Step& step) {
+  constexpr uint64_t kShortRun = 64;
+  return step.run != 0 && step.run < kShortRun;
+}
+
 struct WarpRun {
   FSDP_HOST_DEVICE const std::byte* source(int index) const {
     if (index == ownIndex) return own;
     return (cellBytes != 0 ? *peerBases + index * cellBytes : peerBases[index]) + peerOffset;
   }
+  FSDP_HOST_DEVICE Scalar typeOf(int /*source*/) const { return sourceType; }
 
   std::byte* to;
   uint64_t count;
@@ -33,12 +40,11 @@ struct WarpRun {
   uint64_t cellBytes;
 };
 
-template <class Sum>
-FSDP_HOST_DEVICE void reduceScalar(const WarpRun& run, const Arithmetic& arithmetic,
-                                   uint64_t index) {
-  Sum sum = arithmetic.term(load<Sum>(run.sourceType, run.source(0), index), 0);
+template <class Sum, class Run>
+FSDP_HOST_DEVICE void reduceScalar(const Run& run, const Arithmetic& arithmetic, uint64_t index) {
+  Sum sum = arithmetic.term(load<Sum>(run.typeOf(0), run.source(0), index), 0);
   for (int source = 1; source < arithmetic.sources; ++source) {
-    const Sum value = load<Sum>(run.sourceType, run.source(source), index);
+    const Sum value = load<Sum>(run.typeOf(source), run.source(source), index);
     sum = arithmetic.combine(sum, arithmetic.term(value, source));
   }
   sum = arithmetic.finish(sum);
@@ -50,10 +56,11 @@ FSDP_HOST_DEVICE void reduceScalar(const WarpRun& run, const Arithmetic& arithme
 // destination is aligned. With unaligned sources it keeps a unit clear of each end, so that no load
 // leaves the run.
 struct VectorPart {
-  FSDP_HOST_DEVICE VectorPart(const WarpRun& run, int sources, uint64_t unit) : unit(unit) {
+  template <class Run>
+  FSDP_HOST_DEVICE VectorPart(const Run& run, int sources, uint64_t unit) : unit(unit) {
     head = (kVectorBytes - misalignment(run.to)) % kVectorBytes / sizeOf(run.toType);
     for (int source = 0; source < sources; ++source) {
-      aligned &= misalignment(run.source(source) + head * sizeOf(run.sourceType)) == 0;
+      aligned &= misalignment(run.source(source) + head * sizeOf(run.typeOf(source))) == 0;
     }
     const uint64_t margin = aligned ? 0 : unit;
     head += margin;
@@ -104,6 +111,45 @@ FSDP_HOST_DEVICE void copyRun(WarpRun run, Team team) {
   part.forEachOtherScalar(run.count, team, [&](uint64_t index) { run.to[index] = run.own[index]; });
 }
 
+FSDP_HOST_DEVICE void addOctet(const Arithmetic& arithmetic, int source,
+                               const float (&values)[kOctet], float (&sums)[kOctet]) {
+  // The plain sum has a loop of its own, to keep the choice of reduction out of it.
+  if (source > 0 && arithmetic.reduction <= Reduction::Avg) {
+    FSDP_UNROLL
+    for (int index = 0; index < kOctet; ++index) sums[index] += values[index];
+    return;
+  }
+  FSDP_UNROLL
+  for (int index = 0; index < kOctet; ++index) {
+    const float term = arithmetic.term(values[index], source);
+    sums[index] = source == 0 ? term : arithmetic.combine(sums[index], term);
+  }
+}
+
+template <class To>
+FSDP_HOST_DEVICE void finishOctet(std::byte* to, const Arithmetic& arithmetic,
+                                  float (&sums)[kOctet]) {
+  // Over a power of two, a product gives the bits of the quotient in a tenth of the time.
+  const int divisor = arithmetic.reduction == Reduction::Avg ? arithmetic.sources : 1;
+  if ((divisor & (divisor - 1)) == 0) {
+    const float inverse = 1.0F / static_cast<float>(divisor);
+    FSDP_UNROLL
+    for (float& sum : sums) sum = sum * inverse * static_cast<float>(arithmetic.scale);
+  } else {
+    FSDP_UNROLL
+    for (float& sum : sums) sum = arithmetic.finish(sum);
+  }
+  if (arithmetic.accumulate) {
+    Incoming<kOctetVectors<To>, true> incoming;
+    incoming.load(to);
+    float old[kOctet];
+    widenOctet<To>(incoming, old);
+    FSDP_UNROLL
+    for (int index = 0; index < kOctet; ++index) sums[index] += old[index];
+  }
+  storeOctet<To>(to, sums);
+}
+
 template <class From, bool Aligned>
 class OctetReducer {
  public:
@@ -125,7 +171,7 @@ class OctetReducer {
       for (int turn = 0; turn < kOctets; ++turn) {
         if (turn > 0 && indices[turn] == indices[0]) continue;
         withSmallFloat(run.toType, [&](auto to) {
-          finish<decltype(to)>(run.to + indices[turn] * sizeof(to), arithmetic, sums[turn]);
+          finishOctet<decltype(to)>(run.to + indices[turn] * sizeof(to), arithmetic, sums[turn]);
         });
       }
     }
@@ -159,45 +205,6 @@ class OctetReducer {
         addOctet(arithmetic, first + next, values, sums[turn]);
       }
     }
-  }
-
-  FSDP_HOST_DEVICE static void addOctet(const Arithmetic& arithmetic, int source,
-                                        const float (&values)[kOctet], float (&sums)[kOctet]) {
-    // The plain sum has a loop of its own, to keep the choice of reduction out of it.
-    if (source > 0 && arithmetic.reduction <= Reduction::Avg) {
-      FSDP_UNROLL
-      for (int index = 0; index < kOctet; ++index) sums[index] += values[index];
-      return;
-    }
-    FSDP_UNROLL
-    for (int index = 0; index < kOctet; ++index) {
-      const float term = arithmetic.term(values[index], source);
-      sums[index] = source == 0 ? term : arithmetic.combine(sums[index], term);
-    }
-  }
-
-  template <class To>
-  FSDP_HOST_DEVICE static void finish(std::byte* to, const Arithmetic& arithmetic,
-                                      float (&sums)[kOctet]) {
-    // Over a power of two, a product gives the bits of the quotient in a tenth of the time.
-    const int divisor = arithmetic.reduction == Reduction::Avg ? arithmetic.sources : 1;
-    if ((divisor & (divisor - 1)) == 0) {
-      const float inverse = 1.0F / static_cast<float>(divisor);
-      FSDP_UNROLL
-      for (float& sum : sums) sum = sum * inverse * static_cast<float>(arithmetic.scale);
-    } else {
-      FSDP_UNROLL
-      for (float& sum : sums) sum = arithmetic.finish(sum);
-    }
-    if (arithmetic.accumulate) {
-      Incoming<kOctetVectors<To>, true> incoming;
-      incoming.load(to);
-      float old[kOctet];
-      widenOctet<To>(incoming, old);
-      FSDP_UNROLL
-      for (int index = 0; index < kOctet; ++index) sums[index] += old[index];
-    }
-    storeOctet<To>(to, sums);
   }
 };
 

@@ -2,7 +2,7 @@
 // of many tensors runs as wide as one large tensor.
 #pragma once
 
-#include "coalescing/cuda/warp_run.hpp"
+#include "coalescing/cuda/mixed_run.hpp"
 
 namespace fsdp {
 
@@ -36,18 +36,18 @@ class WarpSteps {
   }
 
  private:
-  // Runs shorter than this go a scalar to a thread, or most lanes would idle.
-  static constexpr uint64_t kShortRun = 64;
-
   FSDP_HOST_DEVICE void runShare(const Step& step, uint64_t begin, uint64_t end, Team team) const {
     Arithmetic arithmetic;
     if (step.kind == StepKind::Reduce) {
       arithmetic = {arguments_.reduction, arguments_.accumulate, arguments_.size,
                     arguments_.scales[step.segment].read(), state_.factors};
+      if (arguments_.mixed && typesDiffer(state_.inputTypes, arguments_.size, step.segment)) {
+        return MixedRun::reduce(step, state_, arithmetic, begin, end, team);
+      }
     }
     const bool copies = step.kind == StepKind::Copy && step.to.type == step.from.type;
     const bool vectorised = copies || (isSmallFloat(step.from.type) && isSmallFloat(step.to.type));
-    if (!vectorised || (step.run != 0 && step.run < kShortRun)) {
+    if (!vectorised || hasShortRuns(step)) {
       for (uint64_t index = begin + team.lane; index < end; index += team.width) {
         moveScalar(runAt(step, index, 1), arithmetic, copies);
       }
@@ -80,16 +80,13 @@ class WarpSteps {
     const auto offsetOf = [&](const Place& place) {
       return place.offset + (place.strided ? stridedIndex : index) * sizeOf(place.type);
     };
-    const auto basesOf = [&](const Place& place) -> std::byte* const* {
-      return state_.addresses[place.buffer == kStaging ? kMaxBatchBuffers : place.buffer];
-    };
-    return {basesOf(step.to)[step.to.rank] + offsetOf(step.to),
+    return {state_.basesOf(step.to)[step.to.rank] + offsetOf(step.to),
             count,
             step.to.type,
             step.from.type,
             step.kind == StepKind::Reduce ? step.from.rank : 0,
-            basesOf(step.from)[step.from.rank] + offsetOf(step.from),
-            basesOf(step.peers) + (step.cellBytes != 0 ? step.peers.rank : 0),
+            state_.basesOf(step.from)[step.from.rank] + offsetOf(step.from),
+            state_.basesOf(step.peers) + (step.cellBytes != 0 ? step.peers.rank : 0),
             offsetOf(step.peers),
             step.cellBytes};
   }

@@ -122,6 +122,7 @@ void HostChannel::greet(const Plan& plan, const Batch& batch, const Call& call,
   if ((offer.now & kHoldsSymmetric) != 0) {
     std::copy_n(&offer.locations[batch.firstBuffer], batch.bufferCount, own.locations.begin());
   }
+  if (batch.mixed) own.inputTypes = batch.inputTypes;
   own.arrived.post(call_);
 
   // Equality is safe across the wrap: a peer cannot reuse the slot before we greet again.
@@ -194,10 +195,16 @@ void HostChannel::runBatch(const Plan& plan, const Batch& batch, Route route, co
   for (size_t buffer = 0; buffer < batch.bufferCount; ++buffer) {
     bufferOf(topology_.rank, buffer) = call.buffers[batch.firstBuffer + buffer];
   }
+  inputTypes_.clear();
+  for (int rank = 0; batch.mixed && rank < topology_.size; ++rank) {
+    inputTypes_.push_back(headerOf(rank).inputTypes);
+  }
   for (const PeerRead& read : schedule.peerReads) {
     const auto peer = static_cast<int>(read.rank);
-    std::byte* data = resolve(pools_.table(), topology_.size, peer,
-                              headerOf(peer).locations[read.buffer], read.bytes);
+    const uint64_t bytes =
+        batch.mixed ? read.bytesGiven(batch.inputTypes, inputTypes_[peer]) : read.bytes;
+    std::byte* data =
+        resolve(pools_.table(), topology_.size, peer, headerOf(peer).locations[read.buffer], bytes);
     if (data == nullptr) fail(rendezvous_.nameOf(peer) + " named a buffer outside its pool");
     bufferOf(peer, read.buffer) = data;
   }
@@ -210,7 +217,8 @@ void HostChannel::runBatch(const Plan& plan, const Batch& batch, Route route, co
       std::span(call.scales).subspan(batch.firstSegment),
       {call.shape.reduction, call.accumulate, topology_.size, 1.0, factors.data()},
       outgrowsCache(plan, call),
-      headerOf(0).bypassForStaging};
+      headerOf(0).bypassForStaging,
+      inputTypes_};
   for (const Step& step : schedule.steps) {
     if (step.moves()) {
       const bool movesOn = &step != &schedule.steps.back() && (&step + 1)->moves();

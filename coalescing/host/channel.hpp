@@ -36,6 +36,7 @@ class HostChannel : public Channel {
     bool unmappable;
     bool bypassForStaging;  // all follow rank 0
     std::array<Location, kMaxBatchBuffers> locations;
+    InputTypes inputTypes;  // only for a mixed batch
   };
 
   Header& headerOf(int rank) const;
@@ -55,6 +56,7 @@ class HostChannel : public Channel {
 
   uint32_t call_ = 0;
   std::vector<std::byte*> buffers_;
+  std::vector<InputTypes> inputTypes_;  // by rank; empty unless the batch is mixed
   StagingTuner tuner_;
 };
 

@@ -22,6 +22,7 @@ std::byte* HostMover::addressOf(const Step& step, const Place& place, uint64_t i
 }
 
 void HostMover::prepare(const Step& step) const {
+  if (isMixed(step)) return;
   for (int source = 0; source < (step.kind == StepKind::Reduce ? reduction.sources : 1); ++source) {
     const Place place = step.source(source);
     if (place.buffer == kStaging) continue;  // a peer may still be writing it
@@ -43,6 +44,11 @@ void HostMover::run(const Step& step) const {
     arithmetic = reduction;
     arithmetic.scale = scales[step.segment].read();
   }
+  const bool mixed = isMixed(step);
+  std::array<Scalar, kMaxRanks> types;
+  for (int source = 0; mixed && source < arithmetic.sources; ++source) {
+    types[source] = inputTypes[source].of(step.segment);
+  }
 
   for (uint64_t index = 0; index < step.count;) {
     uint64_t count = step.contiguousFrom(index);
@@ -57,9 +63,11 @@ void HostMover::run(const Step& step) const {
       if (bypass && toLine >= sizeOf(step.to.type)) count = toLine / sizeOf(step.to.type);
       std::array<const std::byte*, kMaxRanks> sources;
       for (int source = 0; source < arithmetic.sources; ++source) {
-        sources[source] = address(step.source(source));
+        sources[source] = address(mixed ? step.source(source, types[source]) : step.source(source));
       }
-      reduceOnHost({to, step.to.type, sources.data(), step.from.type, count, bypass}, arithmetic);
+      reduceOnHost({to, step.to.type, sources.data(), step.from.type, count, bypass,
+                    mixed ? types.data() : nullptr},
+                   arithmetic);
     } else if (const std::byte* from = address(step.from); from != to) {
       if (bypass) {
         copyPastCache(to, from, bytes);

@@ -16,6 +16,11 @@ struct HostMover {
   // write.
   void prepare(const Step& step) const;
   std::byte* addressOf(const Step& step, const Place& place, uint64_t index) const;
+  // Whether the step is a Reduce whose sources differ in type.
+  bool isMixed(const Step& step) const {
+    return step.kind == StepKind::Reduce &&
+           typesDiffer(inputTypes.data(), static_cast<int>(inputTypes.size()), step.segment);
+  }
 
   std::span<std::byte* const> staging;  // by rank
   std::span<std::byte* const> buffers;  // by rank, kMaxBatchBuffers each
@@ -24,6 +29,7 @@ struct HostMover {
   // Whether these are written past the cache.
   bool bypassForOutputs;
   bool bypassForStaging = false;
+  std::span<const InputTypes> inputTypes{};  // by rank, if the batch is mixed
 };
 
 }  // namespace fsdp

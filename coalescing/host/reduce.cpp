@@ -30,13 +30,14 @@ void storeSums(Stored* to, const Sum* sums, uint64_t count, const Arithmetic ari
 template <class Sum>
 void reduceBlock(const HostRun& run, const Arithmetic& arithmetic, uint64_t first, uint64_t count) {
   std::array<Sum, kBlockScalars> sums;
-  withTypeOf<Sum>(run.sourceType, [&](auto stored) {
-    int source = 0;
-    do {
+  int source = 0;
+  do {
+    const Scalar type = run.sourceTypes != nullptr ? run.sourceTypes[source] : run.sourceType;
+    withTypeOf<Sum>(type, [&](auto stored) {
       const auto* values = reinterpret_cast<const decltype(stored)*>(run.sources[source]);
       addSource(sums.data(), values + first, count, source, arithmetic);
-    } while (++source < arithmetic.sources);
-  });
+    });
+  } while (++source < arithmetic.sources);
   withTypeOf<Sum>(run.toType, [&](auto stored) {
     storeSums(reinterpret_cast<decltype(stored)*>(run.to) + first, sums.data(), count, arithmetic);
   });
@@ -54,6 +55,7 @@ void reducePortably(const HostRun& run, const Arithmetic& arithmetic, uint64_t f
 }
 
 void reduceOnHost(const HostRun& run, const Arithmetic& arithmetic) {
+  if (run.sourceTypes != nullptr) return reducePortably(run, arithmetic);
   const uint64_t done = reduceWithAvx2(run, arithmetic, reduceWithAvx512(run, arithmetic));
   reducePortably(run, arithmetic, done);
 }

@@ -13,6 +13,8 @@ struct HostRun {
   Scalar sourceType;
   uint64_t count;
   bool bypassCache = false;  // a hint, after which the caller owes a fenceBypassingStores()
+  // By source, if some differ from `sourceType`. Only the portable kernel takes such a run.
+  const Scalar* sourceTypes = nullptr;
 };
 
 // Uses the fastest kernel that this processor has.

@@ -144,6 +144,7 @@ void Legs::addNodes(Call& local, const Tile& tile, int first, int count, std::by
   Segment part;
   part.shardType = tile.type;
   part.fullType = whole.fullType;
+  part.mixed = whole.mixed;
   std::vector<std::byte*> buffers{tile.block(slot, first)};
   for (int place = 0; place < layout_.places(); ++place) {
     const int rank = layout_.rankAt(first, place);

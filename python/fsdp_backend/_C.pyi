@@ -54,6 +54,7 @@ class ProcessGroupFSDP(Backend):
         scale: object,
         dim: object,
         accumulate: bool,
+        mixed_dtypes: bool,
         async_op: bool,
     ) -> Work | None: ...
     def _all_gather(

@@ -32,6 +32,7 @@ def _reduce_scatter(
     scale_tensors: list[Tensor | None],
     dims: list[int],
     accumulate: bool,
+    mixed_dtypes: bool,
     group: str | None,
     turn: Tensor,
 ) -> None:
@@ -41,7 +42,7 @@ def _reduce_scatter(
         n if tensor is None else tensor for n, tensor in zip(scales, scale_tensors, strict=True)
     ]
     _backend_named(group)._reduce_scatter(
-        outputs, inputs, reduction, scale, dims, accumulate, False
+        outputs, inputs, reduction, scale, dims, accumulate, mixed_dtypes, False
     )
 
 
@@ -150,15 +151,15 @@ def reduce_scatter(
     scale: Any,
     dim: Any,
     accumulate: bool,
+    mixed_dtypes: bool,
     group: dist.ProcessGroup | None,
     async_op: bool,
 ) -> Any:
     (name, factor), scales = _name_and_factor(op), _one_each(scale, inputs)
     numeric = all(isinstance(value, (int, float, Tensor)) for value in scales)
     if name is None or not numeric or not _can_trace(outputs, inputs, dim, group):
-        return _call_eagerly(
-            group, "_reduce_scatter", outputs, inputs, op, scale, dim, accumulate, async_op
-        )
+        given = (outputs, inputs, op, scale, dim, accumulate, mixed_dtypes, async_op)
+        return _call_eagerly(group, "_reduce_scatter", *given)
     arguments = (
         name,
         factor,
@@ -166,6 +167,7 @@ def reduce_scatter(
         [value if isinstance(value, Tensor) else None for value in scales],
         _one_each(dim, inputs),
         accumulate,
+        mixed_dtypes,
     )
     return _call_in_turn(_reduce_scatter, outputs, inputs, arguments, group, async_op)
 

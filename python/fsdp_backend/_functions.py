@@ -22,6 +22,7 @@ def reduce_scatter(
     scale: Scale | Sequence[Scale] = 1.0,
     dim: int | Sequence[int] = 0,
     accumulate: bool = False,
+    mixed_dtypes: bool = False,
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
 ) -> dist.Work | None:
@@ -29,14 +30,17 @@ def reduce_scatter(
 
     An element is `round(scale * (x0 + x1 + ...) [+ old output])`, summed in rank order in fp32 or
     wider and rounded once to the output's dtype. `scale` and `dim` are one value or one per tensor.
+    With `mixed_dtypes`, each rank may give an input in its output's dtype or as a narrower float.
     """
     if is_dynamo_compiling():
         from fsdp_backend import _compiled
 
         return _compiled.reduce_scatter(
-            outputs, inputs, op, scale, dim, accumulate, group, async_op
+            outputs, inputs, op, scale, dim, accumulate, mixed_dtypes, group, async_op
         )
-    return backend_of(group)._reduce_scatter(outputs, inputs, op, scale, dim, accumulate, async_op)
+    return backend_of(group)._reduce_scatter(
+        outputs, inputs, op, scale, dim, accumulate, mixed_dtypes, async_op
+    )
 
 
 def all_gather(

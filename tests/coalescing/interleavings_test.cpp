@@ -92,6 +92,9 @@ std::vector<Way> waysOf(Executor executor) {
 Calls everyKind(Executor executor, int ranks, int rounds) {
   Calls calls = hostOnly(executor, ranks, rounds);
   calls.push_back(announcement(ranks));
+  for (const Route route : {Route::Staged, Route::Direct}) {
+    calls.push_back({mixedCall(ranks, 0, 2 * kCellFloats * ranks, /*strided=*/true), route});
+  }
   for (const auto [collective, route] : waysOf(executor)) {
     calls.push_back(plain(collective, route, ranks, rounds));
     calls.push_back(plain(collective, route, ranks, 1, true));

@@ -14,7 +14,7 @@ CallShape shapeOf(uint64_t count, Collective collective = Collective::ReduceScat
 }
 
 TEST(PlanCache, SharesAPlanOnlyBetweenEqualShapes) {
-  std::vector<CallShape> shapes(9, shapeOf(100));
+  std::vector<CallShape> shapes(10, shapeOf(100));
   shapes[1] = shapeOf(101);
   shapes[2] = shapeOf(100, Collective::AllGather);
   shapes[3].reduction = Reduction::Max;
@@ -23,6 +23,7 @@ TEST(PlanCache, SharesAPlanOnlyBetweenEqualShapes) {
   shapes[6].segments[0].fullName = "complex64";
   shapes[7].segments[0].parts = {50, 50};
   shapes[8].segments[0].outer = 2;
+  shapes[9].segments[0].mixed = true;
 
   PlanCache cache(kSecondOfTwo);
   std::vector<std::shared_ptr<const Plan>> plans;
@@ -91,6 +92,32 @@ TEST(Plan, KnowsHowFarItReadsIntoAPeersBuffer) {
     EXPECT_EQ(reads[0].rank, 1 - rank);
     EXPECT_EQ(reads[0].bytes, rank == 0 ? 13 * 2 : 15 * 2);
   }
+}
+
+TEST(Plan, ReadsAsFarIntoAMixedInputAsItsOwnersTypeTakes) {
+  Scenario scenario(Collective::ReduceScatter, 2);
+  scenario.add(Scalar::U8, Scalar::U8, 6).add(Scalar::F32, Scalar::F32, 10);
+  scenario.mix({Scalar::F32, Scalar::BF16});
+  const std::array plans{Plan({0, 2, kMinStagingBytes}, scenario.shapeOn(0)),
+                         Plan({1, 2, kMinStagingBytes}, scenario.shapeOn(1))};
+  const auto bytesRead = [&](int rank, int tensor) {
+    const Batch& batch = plans[rank].batches[0];
+    return batch.on(Route::Direct)
+        .peerReads.at(tensor)
+        .bytesGiven(batch.inputTypes, plans[1 - rank].batches[0].inputTypes);
+  };
+  EXPECT_EQ(bytesRead(0, 0), 3);
+  EXPECT_EQ(bytesRead(0, 1), 5 * 2);
+  EXPECT_EQ(bytesRead(1, 1), 10 * 4);
+}
+
+// Their rounds would differ.
+TEST(Plan, OfAMixedCallDoesNotMatchThatOfAPlainOne) {
+  Scenario plain(Collective::ReduceScatter, 2);
+  plain.add(Scalar::BF16, Scalar::F32, 10);
+  const Scenario mixed = Scenario(plain).mix({Scalar::BF16});
+  EXPECT_NE(Plan(kSecondOfTwo, plain.shape).fingerprint,
+            Plan(kSecondOfTwo, mixed.shape).fingerprint);
 }
 
 }  // namespace

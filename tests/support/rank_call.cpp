@@ -46,7 +46,7 @@ RankCall::RankCall(const Scenario& scenario, int rank, Pool& pool) : rank_(rank)
   Random random(scenario.seed * 100 + rank);
   const auto skew = [&] { return scenario.misaligned ? random.below(16) : 0; };
   const Memory memory = scenario.memory[rank];
-  call_.shape = scenario.shape;
+  call_.shape = scenario.shapeOn(rank);
   call_.accumulate = scenario.accumulate;
   call_.factor = factorOf(scenario.factors[rank], scenario.factorsInMemory);
 

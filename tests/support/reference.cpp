@@ -67,7 +67,7 @@ struct Values {
     return randomScalar(type, scramble(salt + (index * 256 + rank) * 256 + owner));
   }
   uint64_t full(int rank, int owner, uint64_t index) const {
-    return of(segment.fullType, rank, owner, index);
+    return of(scenario.fullTypeOf(tensor, rank), rank, owner, index);
   }
   uint64_t shard(int rank, uint64_t index) const {
     return scenario.inPlace[tensor] ? full(rank, rank, index)
@@ -96,7 +96,8 @@ struct Values {
                                   ? scenario.railAdds
                                   : scenario.scales[tensor] != 1 || scenario.factorsInMemory;
     const Scalar type = segment.fullType;
-    if (type != segment.shardType || (type == Scalar::F16 && widensHalves)) return value;
+    if (segment.mixed || type != segment.shardType || (type == Scalar::F16 && widensHalves))
+      return value;
     return static_cast<Real>(decodeFloat(type, encodeFloat(type, value)));
   }
 
@@ -125,7 +126,8 @@ struct Values {
   uint64_t reduceFloats(int owner, uint64_t index) const {
     std::vector<Real> terms(scenario.ranks);
     for (int rank = 0; rank < scenario.ranks; ++rank) {
-      terms[rank] = static_cast<Real>(decodeFloat(segment.fullType, full(rank, owner, index)));
+      const Scalar type = scenario.fullTypeOf(tensor, rank);
+      terms[rank] = static_cast<Real>(decodeFloat(type, full(rank, owner, index)));
       if (scenario.shape.reduction == Reduction::PremulSum) {
         terms[rank] *= static_cast<Real>(scenario.factors[rank]);
       }
@@ -160,7 +162,8 @@ struct Values {
 
   uint64_t reduced(int owner, uint64_t index) const {
     if (!holdsFloats(segment.fullType)) return reduceIntegers(owner, index);
-    const bool wide = segment.fullType == Scalar::F64 || segment.shardType == Scalar::F64;
+    const bool wide =
+        scenario.fullTypeOf(tensor, owner) == Scalar::F64 || segment.shardType == Scalar::F64;
     return wide ? reduceFloats<double>(owner, index) : reduceFloats<float>(owner, index);
   }
 
@@ -262,7 +265,7 @@ TensorContents expectedContents(const Scenario& scenario, size_t tensor, int ran
   contents.shard = {segment.shardType, {}, {}, !gathers};
   const bool computed = gathers ? segment.fullType != segment.shardType : inPlace;
   contents.fulls.assign(std::max<size_t>(segment.parts.size(), 1),
-                        {segment.fullType, {}, {}, computed});
+                        {scenario.fullTypeOf(tensor, rank), {}, {}, computed});
   forEachScalar(segment, scenario.ranks, [&](int owner, uint64_t index, size_t part, uint64_t at) {
     const bool own = owner == rank;
     const uint64_t before = values.full(rank, owner, index);
@@ -311,7 +314,7 @@ uint64_t expectedBytesSent(const Scenario& scenario, int rank, Route route, size
     const Segment& segment = scenario.shape.segments[tensor];
     const uint64_t own = shardCount(segment, rank);
     const uint64_t all = fullCount(segment, scenario.ranks);
-    const size_t width = widthOf(segment.fullType);
+    const size_t width = widthOf(scenario.fullTypeOf(tensor, rank));
     if (scenario.shape.collective == Collective::AllGather) {
       bytes += peers * own * std::min(width, widthOf(segment.shardType));
     } else if (scenario.shape.collective == Collective::ReduceScatter) {

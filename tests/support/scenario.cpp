@@ -74,6 +74,18 @@ void addRandomTensor(Scenario& scenario, Random& random, uint64_t scalars) {
   }
 }
 
+// Half of the times that the last tensor allows it.
+void mixAtRandom(Scenario& scenario) {
+  Random random(scenario.seed * 1000 + scenario.shape.segments.size());
+  const Scalar shard = scenario.shape.segments.back().shardType;
+  const bool allowed = scenario.shape.collective == Collective::ReduceScatter &&
+                       !scenario.inPlace.back() && (shard == Scalar::F32 || shard == Scalar::F64);
+  if (!allowed || random.oneIn(2)) return;
+  std::vector<Scalar> types(scenario.ranks);
+  for (Scalar& type : types) type = random.pick({Scalar::BF16, Scalar::F16, Scalar::F32, shard});
+  scenario.mix(types);
+}
+
 }  // namespace
 
 Scenario::Scenario(Collective collective, int ranks, uint64_t seed)
@@ -98,6 +110,26 @@ Scenario& Scenario::addList(Scalar fullType, Scalar shardType, std::vector<uint6
   return *this;
 }
 
+Scenario& Scenario::mix(const std::vector<Scalar>& types) {
+  shape.segments.back().mixed = true;
+  mixedTypes[shape.segments.size() - 1] = types;
+  return *this;
+}
+
+Scalar Scenario::fullTypeOf(size_t tensor, int rank) const {
+  const auto mixed = mixedTypes.find(tensor);
+  if (mixed == mixedTypes.end()) return shape.segments[tensor].fullType;
+  return mixed->second[rank % mixed->second.size()];
+}
+
+CallShape Scenario::shapeOn(int rank) const {
+  CallShape own = shape;
+  for (size_t tensor = 0; tensor < own.segments.size(); ++tensor) {
+    own.segments[tensor].fullType = fullTypeOf(tensor, rank);
+  }
+  return own;
+}
+
 Scenario& Scenario::send(Traffic counts) {
   traffic = std::move(counts);
   shape.name = kAllToAllName;
@@ -120,6 +152,29 @@ Scenario& Scenario::place(Memory everywhere) {
 
 std::string Scenario::text() const {
   return concat("seed ", seed, " on ", ranks, " ranks: ", describe(shape).substr(0, 400));
+}
+
+Scenario mixedCall(int ranks, uint64_t seed, uint64_t scalars, bool strided) {
+  using enum Scalar;
+  Scenario scenario(Collective::ReduceScatter, ranks, seed);
+  scenario.add(F32, F32, scalars).mix({BF16, F32}).add(F32, F32, scalars / 3).mix({F32, F16, BF16});
+  scenario.add(F32, F32, scalars / 4).mix({BF16}).add(F64, F64, scalars / 8).mix({F64, BF16, F32});
+  scenario.add(BF16, BF16, scalars / 8 + 1);
+  if (strided) {
+    scenario.add(F32, F32, scalars / 50 * ranks - 1, 3).mix({F32, BF16});
+    scenario.add(F32, F32, uint64_t{3} * ranks, 4).mix({F16, F32});
+  }
+  // So that types are read from every word of a header, and from a second header.
+  while (scenario.shape.segments.size() <= kMaxBatchSegments) {
+    const size_t tensor = scenario.shape.segments.size();
+    scenario.add(F32, F32, tensor % 16 == 0 || tensor % 16 == 15 ? 2 * ranks : 0);
+    scenario.mix(tensor % 3 == 0 ? std::vector{F32, F16} : std::vector{BF16, F32});
+  }
+  scenario.shape.reduction = Reduction::Avg;
+  scenario.scales[1] = 0.1;
+  scenario.accumulate = seed % 2 == 0;
+  scenario.misaligned = strided;
+  return scenario;
 }
 
 Traffic randomTraffic(uint64_t seed, int ranks, uint64_t mostPerPair) {
@@ -148,6 +203,7 @@ Scenario randomScenario(uint64_t seed, int ranks, const ScenarioLimits& limits) 
   const uint64_t tensors = random.oneIn(10) ? 60 + random.below(80) : 1 + random.below(4);
   for (uint64_t index = 0; index < tensors; ++index) {
     addRandomTensor(scenario, random, limits.scalars / tensors);
+    mixAtRandom(scenario);
   }
 
   const auto anyMemory = [&] {

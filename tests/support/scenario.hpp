@@ -1,6 +1,7 @@
 // A call as all ranks make it, and a seeded generator of them. Plain data: any thread may read it.
 #pragma once
 
+#include <map>
 #include <string>
 
 #include "coalescing/call.hpp"
@@ -32,21 +33,26 @@ struct Scenario {
                 bool inPlace = false);
   Scenario& addList(Scalar fullType, Scalar shardType, std::vector<uint64_t> parts,
                     bool inPlace = false);
+  // Makes the last tensor a mixed one, whose full tensors take `types` in turn, by rank.
+  Scenario& mix(const std::vector<Scalar>& types);
   Scenario& send(Traffic counts);
   // The same on every rank.
   Scenario& place(Memory everywhere);
 
+  Scalar fullTypeOf(size_t tensor, int rank) const;
+  CallShape shapeOn(int rank) const;
   Splits splitsOf(int rank) const;
   std::string text() const;
 
   int ranks;
   uint64_t seed;  // of the values and of the buffers' offsets
   CallShape shape;
-  std::vector<bool> inPlace;    // by segment
-  std::vector<double> scales;   // by segment
-  std::vector<double> factors;  // by rank
-  std::vector<Memory> memory;   // by rank
-  std::vector<int> hosts;       // by rank, numbered as they first appear; empty for one node
+  std::map<size_t, std::vector<Scalar>> mixedTypes;  // by segment
+  std::vector<bool> inPlace;                         // by segment
+  std::vector<double> scales;                        // by segment
+  std::vector<double> factors;                       // by rank
+  std::vector<Memory> memory;                        // by rank
+  std::vector<int> hosts;  // by rank, numbered as they first appear; empty for one node
   Traffic traffic;
   std::string_view trafficName = "int16";
   bool railAdds = false;  // the nodes' results are added as in NCCL's ring, from the first node on
@@ -61,6 +67,9 @@ struct ScenarioLimits {
 };
 
 Scenario randomScenario(uint64_t seed, int ranks, const ScenarioLimits& limits = {});
+// A reduce-scatter of two batches in which ranks differ in the types of most inputs. Sizes are in
+// proportion to `scalars`. Copy engines can take it unless it is `strided`.
+Scenario mixedCall(int ranks, uint64_t seed, uint64_t scalars, bool strided);
 Traffic randomTraffic(uint64_t seed, int ranks, uint64_t mostPerPair);
 
 }  // namespace fsdp::test

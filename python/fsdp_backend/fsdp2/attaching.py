@@ -46,7 +46,6 @@ def attach_by_name(backend: ProcessGroupFSDP) -> None:
     if not any(seams.faults_of_package()):
         seams.GATHER.wrap(_gather)
         seams.COPY_OUT.wrap(_copy_out)
-        seams.POST_BACKWARD.wrap(_post_backward)
         seams.REDUCE.wrap(_reduce)
         seams.PACK.wrap(_pack)
         seams.FINALIZE_BACKWARD.wrap(_finalize_backward)
@@ -111,12 +110,6 @@ def _copy_out(
         copy_out()
     else:
         attachment.finish_gather(all_gather_result, copy_out)
-
-
-def _post_backward(original: Function, unit: Any, *args: Any, **kwargs: Any) -> Any:
-    if (attachment := _attachment_of(unit)) is not None:
-        attachment.history.note_backward(unit)
-    return original(unit, *args, **kwargs)
 
 
 def _reduce(original: Function, fsdp_params: list[Any], *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from fsdp_backend.fsdp2 import seams
 from fsdp_backend.fsdp2.flat_gather import FlatGather
-from fsdp_backend.fsdp2.gradients import GradientHistory, ListReduction, plain_tensors
+from fsdp_backend.fsdp2.gradients import ListReduction, plain_tensors
 from fsdp_backend.fsdp2.link import Link, Model, has_streams
 from fsdp_backend.fsdp2.seams import Function
 from fsdp_backend.fsdp2.startup import announce
@@ -25,7 +25,6 @@ class Attachment:
         self._unit = unit
         self._pooled = PooledParameters(unit)
         self._pending: FlatGather | StraightGather | None = None
-        self.history = GradientHistory()
         self.join_model()
 
     def join_model(self) -> None:
@@ -101,9 +100,9 @@ class Attachment:
                     "reduce_scatter", "FSDP2 packs gradients that are tensor subclasses"
                 )
             else:
-                comm = ListReduction(fsdp_params, gradients, self.history, has_streams(link.device))
+                comm = ListReduction(fsdp_params, gradients, has_streams(link.device))
                 unsharded_grads[:] = comm.shapes_for_fsdp()
-                del gradients
+                del gradients  # or they would count as held by someone else
         leading = (fsdp_params, unsharded_grads, reduce_scatter_group, reduce_scatter_stream)
         return original(*leading, comm, *args, **kwargs)
 

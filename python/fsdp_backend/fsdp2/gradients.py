@@ -17,50 +17,21 @@ def plain_tensors(gradients: list[torch.Tensor]) -> list[torch.Tensor] | None:
     return plain if all(type(gradient) is torch.Tensor for gradient in plain) else None
 
 
-class GradientHistory:
-    """Chooses the dtype in which a gradient travels, on which the ranks must agree.
-
-    Its own dtype will do unless ranks use different parameters. Then one may have accumulated in
-    fp32 where another has a fresh bf16 gradient. And from torch 2.15 autograd may leave a bf16
-    parameter an fp32 gradient, where FSDP2 gives a rank that did not use it bf16 zeros.
-    """
-
-    def __init__(self) -> None:
-        self._accumulating = self._may_differ = False
-        self._sent: dict[Any, torch.dtype] = {}
-
-    def note_backward(self, unit: Any) -> None:
-        """Called as a unit's backward ends, before FSDP2 takes the gradients."""
-        sends_zeros = getattr(unit, "reduce_scatter_unused_params", False)
-        self._may_differ = self._accumulating or (sends_zeros and _has_free_dtypes(unit))
-        self._accumulating = not unit.reduce_grads
-        # While HSDP puts off its all-reduce, it also sends zeros for parameters that were used.
-        if unit._partial_reduce_output is None:
-            self._sent.clear()
-
-    def wire_dtype(self, parameter: Any, own: torch.dtype, reduce: torch.dtype) -> torch.dtype:
-        widens = own == reduce or torch.promote_types(own, reduce) == reduce
-        keeps_own = widens and not self._may_differ and self._sent.get(parameter, own) == own
-        wire = self._sent[parameter] = own if keeps_own else reduce
-        return wire
-
-
-def _has_free_dtypes(unit: Any) -> bool:
-    unsharded = (getattr(parameter, "_unsharded_param", None) for parameter in unit.fsdp_params)
-    return any(tensor is not None and tensor.grad_dtype is None for tensor in unsharded)
-
-
 def _reachable_by_others(gradients: list[torch.Tensor]) -> set[int]:
-    """The positions of gradients whose memory a tensor outside the list has too.
+    """The positions of gradients whose memory anything outside the list can still write to.
 
-    Autograd keeps a view as a gradient: of an activation's gradient, say, or of a CUDA graph's
-    output. Backward may write to that while another stream has yet to read it.
+    A hook may have kept the gradient or its storage. Autograd may have kept a view as the gradient,
+    of an activation's gradient or a CUDA graph's output. Another library may own the memory.
     """
-    storages = [gradient.untyped_storage() for gradient in gradients]
-    listed = Counter(storage._cdata for storage in storages)
-    # The storage's Python object is a user too.
-    shared = {key for key, count in listed.items() if torch._C._storage_Use_Count(key) > count + 1}
-    return {index for index, storage in enumerate(storages) if storage._cdata in shared}
+    # Not `untyped_storage()._cdata`: the Python object that it makes would count as a user.
+    storages = [torch._C._storage_address(g) for g in gradients]  # type: ignore[attr-defined]
+    listed = Counter(storages)
+    shared = {key for key, count in listed.items() if torch._C._storage_Use_Count(key) > count}
+    return {
+        index
+        for index, gradient in enumerate(gradients)
+        if storages[index] in shared or not gradient.untyped_storage().resizable()
+    }
 
 
 class ListReduction:
@@ -71,14 +42,12 @@ class ListReduction:
     """
 
     def __init__(
-        self,
-        parameters: list[Any],
-        gradients: list[torch.Tensor],
-        history: GradientHistory,
-        on_streams: bool,
+        self, parameters: list[Any], gradients: list[torch.Tensor], on_streams: bool
     ) -> None:
         self._on_streams = on_streams
-        self._parameters, self._gradients, self._history = parameters, gradients, history
+        self._parameters = parameters
+        # Aliases, so that whoever else holds a gradient shows as a second user of its storage.
+        self._gradients = [gradient.detach() for gradient in gradients]
         self._dims = [parameter.fsdp_placement.dim for parameter in parameters]
         self._gave_input = False
         self._scale = 1.0
@@ -95,9 +64,10 @@ class ListReduction:
         if self._gave_input:
             return torch.empty(*size, dtype=dtype, device=device)
         self._gave_input = True
+        # FSDP2 would copy them all now. We read them later, on a stream that backward runs beside.
         exposed = _reachable_by_others(self._gradients) if self._on_streams else set()
         for index, gradient in enumerate(self._gradients):
-            wire = self._history.wire_dtype(self._parameters[index], gradient.dtype, dtype)
+            wire = gradient.dtype if gradient.itemsize < dtype.itemsize else dtype
             if wire != gradient.dtype or index in exposed:
                 self._gradients[index] = gradient.to(wire, copy=True)
         return self
@@ -120,6 +90,7 @@ class ListReduction:
             op=op,
             scale=self._scale,
             dim=self._dims,
+            mixed_dtypes=True,  # one rank may have accumulated in fp32 what is fresh on another
             group=group,
         )
         if not self._on_streams:

@@ -20,9 +20,7 @@ _UNIT_ATTRIBUTES = [
     "comm_ctx",
     "device",
     "is_unsharded",
-    "reduce_grads",
     "_all_gather_result",
-    "_partial_reduce_output",
     "_reduce_scatter_comm",
 ]
 _PARAMETER_ATTRIBUTES = [
@@ -114,7 +112,6 @@ class Seam:
 
 
 LAZY_INIT = Seam("_fsdp_param_group.FSDPParamGroup.lazy_init")
-POST_BACKWARD = Seam("_fsdp_param_group.FSDPParamGroup.post_backward")
 FINALIZE_BACKWARD = Seam("_fsdp_param_group.FSDPParamGroup.finalize_backward")
 GATHER = Seam(
     "_fsdp_param_group.foreach_all_gather",
@@ -128,7 +125,7 @@ REDUCE = Seam(
 PACK = Seam(
     "_fsdp_collectives.foreach_reduce_scatter_copy_in", "unsharded_grads reduce_scatter_input"
 )
-_AT_RUN_TIME = [POST_BACKWARD, FINALIZE_BACKWARD, GATHER, COPY_OUT, REDUCE, PACK]
+_AT_RUN_TIME = [FINALIZE_BACKWARD, GATHER, COPY_OUT, REDUCE, PACK]
 
 
 def faults_of_package() -> Iterator[str]:

@@ -57,7 +57,7 @@ class Translator {
   Plan planOf(const RoutedCall& call, int rank) const {
     const Scenario& scenario = call.scenario;
     const Topology topology{rank, ranks_, stagingBytes_};
-    if (scenario.traffic.empty()) return {topology, scenario.shape};
+    if (scenario.traffic.empty()) return {topology, scenario.shapeOn(rank)};
     uint64_t longest = 0;
     for (int sender = 0; sender < ranks_; ++sender) {
       longest = std::max(longest, longestSend(scenario.splitsOf(sender), sender));
@@ -132,7 +132,7 @@ class Translator {
           if (apart) use(buffers[0], segment.shardType, index, mine, mine);
         } else {
           const bool summed = collective == Collective::AllReduce || (own && inPlace);
-          use(buffers[1 + part], segment.fullType, at, mine, summed ? sum : mine);
+          use(buffers[1 + part], scenario.fullTypeOf(tensor, rank_), at, mine, summed ? sum : mine);
           if (apart) use(buffers[0], segment.shardType, index, 0, sum);
         }
       });
@@ -245,15 +245,23 @@ class Translator {
     const bool reduces = step.kind == StepKind::Reduce;
     Operation move{.what = reduces ? "a reduce" : "a copy", .call = call_};
     move.terms = reduces ? ranks_ : 1;
+    std::vector<InputTypes> told;
+    told.reserve(plans_.size());
+    for (const Plan& plan : plans_) {
+      told.push_back(plan.batches[&batch - plans_[rank_].batches.data()].inputTypes);
+    }
+    const bool mixed = reduces && typesDiffer(told.data(), ranks_, step.segment);
     for (uint64_t index = 0; index < step.count; ++index) {
       move.writes.push_back(cellOf(batch, step, step.to, index));
       for (int source = 0; source < move.terms; ++source) {
-        move.reads.push_back(cellOf(batch, step, step.source(source), index));
+        const Place from =
+            mixed ? step.source(source, told[source].of(step.segment)) : step.source(source);
+        move.reads.push_back(cellOf(batch, step, from, index));
       }
     }
     // Executors skip a copy onto itself.
     if (!reduces && move.writes[0].address == move.reads[0].address) return;
-    // Beside copy engines, each reducing kernel reads the peers' factors anew.
+    // Beside copy engines, each reducing kernel reads the peers' factors and types anew.
     if (reduces) readGreetings(move);
     add(std::move(move), lane);
   }

@@ -54,9 +54,11 @@ TEST_P(CopyEngineForm, AllGatherOfPairedBuffers) {
 // A rank with symmetric tensors needs the kernel, to learn whether its peers have them too.
 TEST_P(CopyEngineForm, RanksMixFormsInOneCall) {
   std::vector scenarios{plainCall(Collective::ReduceScatter, size(), 1),
-                        plainCall(Collective::AllGather, size(), 2), premultipliedCall(size(), 3),
+                        plainCall(Collective::AllGather, size(), 2),
+                        premultipliedCall(size(), 3),
                         longList(Collective::AllGather, size(), 70, 4),
-                        contiguousLayouts(Collective::ReduceScatter, size())[0]};
+                        contiguousLayouts(Collective::ReduceScatter, size())[0],
+                        mixedCall(size(), 5, 5001, /*strided=*/false)};
   for (size_t index = 0; index < scenarios.size(); ++index) {
     for (int rank = index % 2 == 0 ? 0 : 1; rank < size(); rank += 2) {
       scenarios[index].memory[rank] = kSymmetric;

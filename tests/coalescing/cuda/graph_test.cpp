@@ -85,6 +85,20 @@ TEST(Captures, OfOneShapeShareTheirSchedules) {
   });
 }
 
+TEST(Captures, ThatDifferOnlyInTheirInputTypesHaveSchedulesOfTheirOwn) {
+  using enum Scalar;
+  runOnDevices({2, Queues::PerStream, Form::Kernel}, [&](DeviceRank& rank) {
+    for (const std::vector<Scalar>& types : {std::vector{BF16, F32}, {F32, F16}, {BF16, BF16}}) {
+      Job& job =
+          rank.prepare(Scenario(Collective::ReduceScatter, 2).add(F32, F32, 7001).mix(types));
+      StreamHandle stream = rank.streams[0].get();
+      rank.device.capture(stream, [&] { rank.submit(job, 0); })(stream);
+      rank.finish();
+      rank.expectResult(job, Route::Staged, Form::Kernel);
+    }
+  });
+}
+
 // The pins of eager calls stay on the board, and have the same numbers as replays.
 TEST(Captures, ALatePeerWhoseEagerCallHadTheSameNumberIsNoMismatch) {
   Group group(2, Queues::PerStream, Form::Kernel);

@@ -45,6 +45,7 @@ std::vector<Scenario> contiguousLayouts(Collective collective, int ranks) {
   next().addList(F32, F32, parts).add(F32, F32, 0).add(F16, F16, 1).add(F32, F32, 64);
 
   layouts.push_back(longList(collective, ranks, 70, layouts.size()));
+  if (reduces) layouts.push_back(mixedCall(ranks, 6, 5001, /*strided=*/false));
   return layouts;
 }
 
@@ -55,7 +56,8 @@ std::vector<Scenario> stridedLayouts(Collective collective, int ranks) {
   aligned.add(F32, F32, uint64_t{200} * ranks, 11).add(BF16, F32, uint64_t{3} * ranks, 40);
   Scenario odd(collective, ranks, 21);
   odd.add(BF16, BF16, 131 * ranks - 1, 5).add(F32, BF16, 75 * ranks - 1, 3).misaligned = true;
-  return {aligned, odd};
+  if (collective != Collective::ReduceScatter) return {aligned, odd};
+  return {aligned, odd, mixedCall(ranks, 23, 5001, /*strided=*/true)};
 }
 
 Scenario premultipliedCall(int ranks, uint64_t seed) {

@@ -91,6 +91,17 @@ TEST_P(HostGroup, ListsOfSeveralBatchesOnEveryRoute) {
   });
 }
 
+TEST_P(HostGroup, RanksDifferInTheTypesOfTheirInputs) {
+  runRanks(GetParam(), [](Rank& self) {
+    Member member(self);
+    for (const int seed : {0, 1}) {
+      Scenario scenario = mixedCall(self.size, seed, 7001, /*strided=*/seed == 1);
+      member.expectRuns(scenario, Route::Staged);
+      member.expectRuns(scenario.place(kSymmetricFulls), Route::Direct);
+    }
+  });
+}
+
 TEST_P(HostGroup, RandomCalls) {
   runRanks(GetParam(), [](Rank& self) {
     Member member(self);
