@@ -17,15 +17,18 @@ struct alignas(32) Inbox {
   uint32_t flags[2];  // by Flag; the greeting zeroes both
   uint64_t fingerprint;
   double factor;
-  uint32_t offers;
-  uint32_t arrived;       // the call's number, written last
   uint64_t balance;       // written only by a call that has splits
   InputTypes inputTypes;  // written only for a mixed batch
+  uint32_t offers;
+  uint32_t arrived;  // the call's number: the last field, and written last
 };
 
 // A rank has one for eager calls, which the host numbers, and one for replays from graphs.
 struct DeviceControl {
   Inbox inboxes[kHeaderSlots][kMaxDeviceRanks];
+  // What copy engines send to the peers' inboxes: a header, and by Lane the value of a flag.
+  Inbox outbox;
+  uint32_t signals[2];
   Location locations[kHeaderSlots][kMaxBatchBuffers];  // of this rank's buffers
   // The last signal that each block of our kernel has reached.
   uint64_t blockProgress[kMaxBlocks];

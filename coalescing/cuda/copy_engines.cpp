@@ -1,6 +1,7 @@
 #include "coalescing/cuda/copy_engines.hpp"
 
 #include <bit>
+#include <cstddef>
 
 namespace fsdp {
 namespace {
@@ -121,9 +122,14 @@ void CopyEngines::order(StreamHandle first, StreamHandle then) {
 // fingerprint, so nothing moves; the watchdog says what differs.
 void CopyEngines::greet(const KernelArguments& arguments, StreamHandle stream) {
   std::vector<MemoryOp> ops;
-  forEachPeer(arguments, [&](int peer) {
-    addHeader(ops, inbox(arguments, peer, arguments.rank), arguments, 0);
-  });
+  Inbox& outbox = arguments.controls[arguments.rank]->outbox;
+  addHeader(ops, outbox, arguments, 0);
+  device_.perform(ops, stream);
+  // A copy's bytes arrive in any order, so the call's number follows in a copy of its own.
+  sendToPeers(arguments, &outbox, 0, offsetof(Inbox, arrived), stream);
+  sendToPeers(arguments, &outbox.arrived, offsetof(Inbox, arrived), sizeof outbox.arrived, stream);
+
+  ops.clear();
   forEachPeer(arguments, [&](int peer) {
     Inbox& from = inbox(arguments, arguments.rank, peer);
     ops.push_back({Kind::AwaitEqual32, &from.arrived, arguments.call});
@@ -134,15 +140,29 @@ void CopyEngines::greet(const KernelArguments& arguments, StreamHandle stream) {
 
 void CopyEngines::synchronize(const KernelArguments& arguments, const Step& step,
                               StreamHandle stream) {
-  const bool signals = step.kind == StepKind::Signal;
+  const auto flag = static_cast<size_t>(step.flag);
+  if (step.kind == StepKind::Signal) {
+    uint32_t& word = arguments.controls[arguments.rank]->signals[static_cast<size_t>(step.lane)];
+    device_.perform(std::array{MemoryOp{Kind::Release32, &word, step.value}}, stream);
+    sendToPeers(arguments, &word, offsetof(Inbox, flags) + flag * sizeof word, sizeof word, stream);
+    return;
+  }
   std::vector<MemoryOp> ops;
   forEachPeer(arguments, [&](int peer) {
-    Inbox& header =
-        signals ? inbox(arguments, peer, arguments.rank) : inbox(arguments, arguments.rank, peer);
-    ops.push_back({signals ? Kind::Release32 : Kind::AwaitAtLeast32,
-                   &header.flags[static_cast<size_t>(step.flag)], step.value});
+    ops.push_back(
+        {Kind::AwaitAtLeast32, &inbox(arguments, arguments.rank, peer).flags[flag], step.value});
   });
   device_.perform(ops, stream);
+}
+
+// From CUDA 13.1 a stream memory operation cannot write a peer's memory, but a copy can.
+void CopyEngines::sendToPeers(const KernelArguments& arguments, const void* from,
+                              size_t inboxOffset, size_t bytes, StreamHandle stream) {
+  forEachPeer(arguments, [&](int peer) {
+    device_.copy(
+        reinterpret_cast<std::byte*>(&inbox(arguments, peer, arguments.rank)) + inboxOffset,
+        static_cast<const std::byte*>(from), bytes, stream);
+  });
 }
 
 }  // namespace fsdp

@@ -1,5 +1,5 @@
-// The form for large calls: copy engines move data between GPUs, stream memory operations signal
-// and wait, and kernels do only the local sums, casts and copies. No SM ever waits for a peer.
+// The form for large calls: copy engines move data and flags between GPUs, stream memory operations
+// wait, and kernels do only the local sums, casts and copies. No SM ever waits for a peer.
 // It belongs to a channel, and one thread at a time calls it.
 #pragma once
 
@@ -39,6 +39,8 @@ class CopyEngines {
   void order(StreamHandle first, StreamHandle then);
   void greet(const KernelArguments& arguments, StreamHandle stream);
   void synchronize(const KernelArguments& arguments, const Step& step, StreamHandle stream);
+  void sendToPeers(const KernelArguments& arguments, const void* from, size_t inboxOffset,
+                   size_t bytes, StreamHandle stream);
 
   Device& device_;
   std::shared_ptr<void> sendStream_;

@@ -46,7 +46,8 @@ TEST_P(CopyEngineForm, AllGatherOfPairedBuffers) {
     // The first is in place, so no SM has anything to do. The second casts its shards.
     EXPECT_EQ(jobs[0]->enqueued.moveKernels, 0);
     EXPECT_EQ(jobs[0]->enqueued.uploadedBytes, 0U);
-    EXPECT_EQ(jobs[0]->enqueued.copies, size() - 1);
+    // For each peer: its shard, a header in two parts, and the flags Ready and Done.
+    EXPECT_EQ(jobs[0]->enqueued.copies, 5 * (size() - 1));
     EXPECT_EQ(jobs[1]->enqueued.moveKernels, 1);
   });
 }
