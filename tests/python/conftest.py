@@ -1,5 +1,7 @@
 """The --device option, the marks that depend on it, and the fixtures that own rank processes."""
 
+import importlib.util
+
 import pytest
 
 from harness.processes import Launcher
@@ -13,12 +15,19 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda_only: runs only with --device cuda")
+    config.addinivalue_line("markers", "virtual_gpu_only: cuda_only, and not on a real GPU")
     config.addinivalue_line("markers", "host_only(reason): runs only with --device cpu")
 
 
+@pytest.hookimpl(tryfirst=True)  # so that -m sees the marks that this adds
 def pytest_collection_modifyitems(config, items):
     on_cuda = config.getoption("--device") == "cuda"
+    virtual = importlib.util.find_spec("virtual_gpu") is not None
     for item in items:
+        if item.get_closest_marker("virtual_gpu_only"):
+            item.add_marker(pytest.mark.cuda_only)
+            if not virtual:
+                item.add_marker(pytest.mark.skip(reason="needs tests/virtual_gpu/run"))
         if not on_cuda and item.get_closest_marker("cuda_only"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU and --device cuda"))
         if on_cuda and (mark := item.get_closest_marker("host_only")):

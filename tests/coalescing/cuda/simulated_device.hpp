@@ -1,19 +1,21 @@
-// A GPU made of threads: asynchronous streams and events with CUDA's semantics, which move real
-// bytes and run the real kernel. One object stands for one rank's device; any thread may call it.
+// The executor's Device on the virtual GPUs' model of streams, with ranks as threads so that TSan
+// sees them all. One object stands for one rank's device; any thread may call it.
 #pragma once
 
-#include <deque>
 #include <map>
 
 #include "coalescing/cuda/device.hpp"
-#include "tests/coalescing/cuda/simulated_queue.hpp"
+#include "tests/virtual_gpu/model/stream.hpp"
 
 namespace fsdp::test {
 
-enum class Queues : uint8_t {
-  PerStream,
-  Shared,  // all streams feed one in-order queue, as with CUDA_DEVICE_MAX_CONNECTIONS=1
-};
+using vgpu::kPoison;
+using vgpu::Marker;
+using vgpu::poison;
+using vgpu::Queues;
+
+// No wait lasts longer, so that a deadlock fails its test.
+constexpr std::chrono::seconds kLongestWait{30};
 
 class SimulatedDevice : public Device {
  public:
@@ -37,10 +39,9 @@ class SimulatedDevice : public Device {
     size_t uploadedBytes = 0;
   };
 
-  explicit SimulatedDevice(const Settings& settings) : settings_(settings), seed_(settings.seed) {}
-  ~SimulatedDevice() override;
+  explicit SimulatedDevice(const Settings& settings);
 
-  int smCount() override { return settings_.smCount; }
+  int smCount() override { return gpu_.settings.smCount; }
   std::shared_ptr<void> makeStream() override;
   std::unique_ptr<Event> makeEvent() override;
   uint64_t captureOf(StreamHandle stream) override;
@@ -55,7 +56,6 @@ class SimulatedDevice : public Device {
   // What `enqueue` puts on the stream does not run. The result puts it on any stream, any time.
   using Graph = std::function<void(StreamHandle)>;
   Graph capture(StreamHandle stream, const std::function<void()>& enqueue);
-  void addToGraph(StreamHandle stream, Graph node);
 
   // The program's own work.
   void run(StreamHandle stream, std::function<void()> work);
@@ -69,7 +69,7 @@ class SimulatedDevice : public Device {
 
   Counts counts() const;
   int wholeKernelsEnded() const { return wholeKernelsEnded_.load(std::memory_order_relaxed); }
-  Fault& fault() { return fault_; }
+  vgpu::Fault& fault() { return gpu_.fault; }
   // Throws Unavailable if the device has faulted.
   void check() const;
   // Later launches throw Unavailable, but the device goes on.
@@ -81,23 +81,16 @@ class SimulatedDevice : public Device {
     size_t bytes;
   };
 
-  void push(StreamHandle stream, Queue::Operation operation);
-
-  const Settings settings_;
-  Fault fault_;
   std::atomic<bool> refusesLaunches_{false};
   // Relaxed, so that it hides no race from TSan.
   std::atomic<int> wholeKernelsEnded_{0};
   // Only the host's threads take this.
   mutable std::mutex mutex_;
-  uint32_t seed_;
   Counts counts_;
   std::map<std::byte*, Allocation> allocations_;
-  StreamHandle capturing_ = nullptr;
-  uint64_t captures_ = 0;
-  std::vector<Graph> nodes_;
-  std::deque<Queue> queues_;
-  std::deque<Queue*> streams_;
+  vgpu::Host host_;
+  // Last, so that its threads end before the rest goes.
+  vgpu::Gpu gpu_;
 };
 
 }  // namespace fsdp::test

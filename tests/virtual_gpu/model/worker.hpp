@@ -1,5 +1,5 @@
-// A simulated device's hardware queue, and how simulated work waits, dawdles and faults.
-// It adds as little ordering of its own as it can, so that TSan judges that of the executor.
+// How a thread that does a GPU's work waits, falls behind and faults. It adds as little ordering of
+// its own as it can, so that TSan judges that of the code under test.
 #pragma once
 
 #include <linux/futex.h>
@@ -9,15 +9,14 @@
 #include <atomic>
 #include <chrono>
 #include <climits>
-#include <condition_variable>
-#include <functional>
 #include <mutex>
 #include <random>
 #include <string>
 #include <thread>
-#include <vector>
 
-namespace fsdp::test {
+namespace vgpu {
+
+using Time = std::chrono::steady_clock::time_point;
 
 // What memory holds before it is written, and after it is freed.
 constexpr int kPoison = 0xcd;
@@ -29,18 +28,16 @@ __attribute__((no_sanitize("address", "thread", "undefined"))) inline void poiso
   for (size_t index = 0; index < bytes / 8; ++index) words[index] = kPoison * 0x0101010101010101ULL;
 }
 
-// No wait lasts longer, so that a deadlock fails its test.
-constexpr std::chrono::seconds kLongestWait{30};
-
 // Sleeps while the word at `address` holds `seen`, for a moment at most. Spinning would starve the
 // other threads, which far outnumber the cores. A futex orders nothing in the eyes of TSan.
 inline void napOn(const void* address, uint32_t seen) {
   const timespec moment{.tv_sec = 0, .tv_nsec = 5'000'000};
-  syscall(SYS_futex, address, FUTEX_WAIT_PRIVATE, seen, &moment, nullptr, 0);
+  syscall(SYS_futex, address, FUTEX_WAIT, seen, &moment, nullptr, 0);
 }
 
+// Also those of other processes that map the word.
 inline void wakeNappers(const void* address) {
-  syscall(SYS_futex, address, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+  syscall(SYS_futex, address, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 template <class Word>
@@ -69,45 +66,59 @@ class Fault {
   std::atomic<bool> raised_{false};
 };
 
+struct Timing {
+  // The longest random delay before a piece of work.
+  std::chrono::microseconds jitter{0};
+  // A longer wait faults the device, so that a deadlock fails its test.
+  std::chrono::seconds longestWait = std::chrono::hours(24);
+  // If set, a worker holds it except while it sleeps.
+  std::mutex* baton = nullptr;
+};
+
 // One thread's share of a device's time.
 class Worker {
  public:
-  // If there is a `baton`, the worker holds it except while it sleeps.
-  Worker(Fault& fault, uint32_t seed, std::mutex* baton)
-      : fault_(fault), random_(seed), baton_(baton) {}
+  Worker(Fault& fault, uint32_t seed, const Timing& timing)
+      : fault_(fault), random_(seed), timing_(timing) {}
 
+  Fault& fault() const { return fault_; }
   uint32_t draw() { return static_cast<uint32_t>(random_()); }
+  // A worker for another thread of the same device.
+  Worker split() { return {fault_, draw() ^ 0x5bd1e995U, timing_}; }
+  Time deadline() const { return Time::clock::now() + timing_.longestWait; }
 
   template <class Work>
   void run(const Work& work) {
-    if (baton_ != nullptr) baton_->lock();
+    if (timing_.baton != nullptr) timing_.baton->lock();
     work();
-    if (baton_ != nullptr) baton_->unlock();
+    if (timing_.baton != nullptr) timing_.baton->unlock();
   }
 
   template <class Sleep>
   void rest(const Sleep& sleep) {
-    if (baton_ != nullptr) baton_->unlock();
+    if (timing_.baton != nullptr) timing_.baton->unlock();
     sleep();
-    if (baton_ != nullptr) baton_->lock();
+    if (timing_.baton != nullptr) timing_.baton->lock();
   }
 
   // Now and then falls behind, so that work which lacks a dependency overtakes.
   void dawdle() {
+    if (timing_.jitter.count() == 0) return;
     const uint32_t lot = draw() % 256;
     if (lot >= 16) return;
-    const std::chrono::microseconds delay(draw() % (lot == 0 ? 3000 : 200));
+    const auto longest = lot == 0 ? timing_.jitter : timing_.jitter / 16;
+    const std::chrono::microseconds delay(draw() % (longest.count() + 1));
     rest([&] { std::this_thread::sleep_for(delay); });
   }
 
   // Waits with acquire loads. Returns early if the device faults.
-  template <class Word, class Condition>
+  template <int kOrder = __ATOMIC_ACQUIRE, class Word, class Condition>
   void await(const Word* address, Condition holds, const char* what) {
-    const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
+    const Time end = deadline();
     while (!fault_.raised()) {
-      const Word seen = __atomic_load_n(address, __ATOMIC_ACQUIRE);
+      const Word seen = __atomic_load_n(address, kOrder);
       if (holds(seen)) return;
-      if (std::chrono::steady_clock::now() > deadline) fault_.raise(std::string(what) + " hung");
+      if (Time::clock::now() > end) fault_.raise(std::string(what) + " hung");
       rest([&] { napOn(address, static_cast<uint32_t>(seen)); });
     }
   }
@@ -115,10 +126,10 @@ class Worker {
  private:
   Fault& fault_;
   std::minstd_rand random_;
-  std::mutex* baton_;
+  Timing timing_;
 };
 
-// A point that a queue, or the host, passes once.
+// A point that a stream, or the host, passes once.
 class Marker {
  public:
   // Release and acquire: work after an event sees the work before it.
@@ -129,9 +140,9 @@ class Marker {
         &passed_, [](uint32_t passed) { return passed != 0; }, "a wait for an event");
   }
   // False if it waited in vain.
-  bool awaitOnHost() const {
+  bool awaitOnHost(std::chrono::seconds longest = std::chrono::seconds(30)) const {
     Fault none;
-    Worker host(none, 1, nullptr);
+    Worker host(none, 1, {.longestWait = longest});
     await(host);
     return passed();
   }
@@ -140,51 +151,4 @@ class Marker {
   uint32_t passed_ = 0;
 };
 
-// Runs operations in order on a thread of its own. Any thread may push.
-class Queue {
- public:
-  using Operation = std::function<void(Worker&)>;
-
-  Queue(Fault& fault, uint32_t seed, std::mutex* baton)
-      : worker_(fault, seed, baton), thread_([this] { serve(); }) {}
-  Queue(const Queue&) = delete;
-  Queue& operator=(const Queue&) = delete;
-  // Finishes its work first.
-  ~Queue() {
-    push(nullptr);
-    thread_.join();
-  }
-
-  void push(Operation operation) {
-    const std::lock_guard lock(mutex_);
-    waiting_.push_back(std::move(operation));
-    wake_.notify_one();
-  }
-
- private:
-  void serve() {
-    for (;;) {
-      std::vector<Operation> taken;
-      {
-        std::unique_lock lock(mutex_);
-        wake_.wait(lock, [&] { return !waiting_.empty(); });
-        taken.swap(waiting_);
-      }
-      for (const Operation& operation : taken) {
-        if (!operation) return;
-        worker_.run([&] {
-          worker_.dawdle();
-          operation(worker_);
-        });
-      }
-    }
-  }
-
-  Worker worker_;
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  std::vector<Operation> waiting_;
-  std::thread thread_;
-};
-
-}  // namespace fsdp::test
+}  // namespace vgpu

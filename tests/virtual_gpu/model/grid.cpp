@@ -1,40 +1,40 @@
-#include "tests/coalescing/cuda/simulated_grid.hpp"
+#include "tests/virtual_gpu/model/grid.hpp"
 
 #include "coalescing/cuda/kernel.hpp"
 
-namespace fsdp::test {
+namespace vgpu {
 namespace {
 
 // Unwinds a block of a device that has faulted.
 struct Halt {};
 
-class SimulatedBlock {
+class HostBlock {
  public:
   struct Context {
     int index;
     int count;
     const uint32_t* abortWord;
     Worker& worker;
-    Fault& fault;
-    std::chrono::steady_clock::time_point deadline{};
+    Time deadline{};
     // The latest acquire load, which is what a pause waits to see change.
     const void* polled = nullptr;
     uint32_t seen = 0;
   };
 
-  explicit SimulatedBlock(Context& context) : context_(&context) {}
+  explicit HostBlock(Context& context) : context_(&context) {}
 
   int index() const { return context_->index; }
   int count() const { return context_->count; }
-  int threads() const { return kBlockThreads; }
+  // As few as can be: a thread looks after each other block.
+  int threads() const { return count() <= 64 ? 64 : fsdp::kMaxBlocks; }
 
   template <class Work>
   void each(Work work) const {
     context_->worker.dawdle();
-    context_->deadline = std::chrono::steady_clock::now() + kLongestWait;
+    context_->deadline = context_->worker.deadline();
     // In a changing order, since a thread must not count on another within a phase.
-    const uint32_t shuffle = context_->worker.draw() % kBlockThreads;
-    for (uint32_t turn = 0; turn < kBlockThreads; ++turn) work(static_cast<int>(turn ^ shuffle));
+    const auto shuffle = static_cast<int>(context_->worker.draw() % threads());
+    for (int turn = 0; turn < threads(); ++turn) work(turn ^ shuffle);
   }
 
   template <class Work>
@@ -63,21 +63,21 @@ class SimulatedBlock {
   }
 
   uint64_t nanoseconds() const {
-    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+    return std::chrono::nanoseconds(Time::clock::now().time_since_epoch()).count();
   }
 
   void pause() const {
-    if (std::chrono::steady_clock::now() > context_->deadline) {
-      context_->fault.raise("a kernel's wait hung");
+    if (Time::clock::now() > context_->deadline) {
+      context_->worker.fault().raise("a kernel's wait hung");
     }
-    if (context_->fault.raised()) throw Halt();
+    if (context_->worker.fault().raised()) throw Halt();
     // The kernel looks at the abort word once in many polls, which must then be quick.
     if (__atomic_load_n(context_->abortWord, __ATOMIC_RELAXED) != 0) return;
     context_->worker.rest([&] { napOn(context_->polled, context_->seen); });
   }
 
   [[noreturn]] void trap() const {
-    context_->fault.raise("a kernel trapped");
+    context_->worker.fault().raise("a kernel trapped");
     throw Halt();
   }
 
@@ -85,13 +85,11 @@ class SimulatedBlock {
   Context* context_;
 };
 
-void runBlock(const KernelArguments& arguments, int index, int count, Worker& worker,
-              Fault& fault) {
-  BlockState state;
+void runBlock(const fsdp::KernelArguments& arguments, HostBlock::Context context,
+              fsdp::BlockState& state) {
   poison(&state, sizeof state);  // shared memory begins as garbage
-  SimulatedBlock::Context context{index, count, arguments.abortWord, worker, fault};
   try {
-    Kernel(arguments, state, SimulatedBlock(context)).run();
+    fsdp::Kernel(arguments, state, HostBlock(context)).run();
   } catch (const Halt&) {
     return;  // the fault has its cause
   }
@@ -99,17 +97,24 @@ void runBlock(const KernelArguments& arguments, int index, int count, Worker& wo
 
 }  // namespace
 
-void runGrid(const KernelArguments& arguments, int blocks, Worker& worker, Fault& fault,
-             std::mutex* baton) {
+fsdp::BlockState runGrid(const fsdp::KernelArguments& arguments, int blocks, Execution& execution) {
+  Gpu& gpu = execution.stream.gpu;
   std::vector<std::jthread> others;
   for (int index = 1; index < blocks; ++index) {
-    others.emplace_back([&, index, seed = worker.draw() ^ 0x5bd1e995U] {
-      Worker own(fault, seed, baton);
-      own.run([&] { runBlock(arguments, index, blocks, own, fault); });
+    others.emplace_back([&, index, worker = execution.worker.split()]() mutable {
+      worker.run([&] {
+        fsdp::BlockState state;
+        if (const Gpu::Sm sm = gpu.takeSm(worker)) {
+          runBlock(arguments, {index, blocks, arguments.abortWord, worker}, state);
+        }
+      });
     });
   }
-  runBlock(arguments, 0, blocks, worker, fault);
-  worker.rest([&] { others.clear(); });
+  fsdp::BlockState state;
+  runBlock(arguments, {0, blocks, arguments.abortWord, execution.worker}, state);
+  execution.sm.reset();
+  execution.worker.rest([&] { others.clear(); });
+  return state;
 }
 
-}  // namespace fsdp::test
+}  // namespace vgpu

@@ -1,0 +1,1 @@
+"""Tests of the virtual GPUs themselves: that they find faults, and refuse what CUDA does."""

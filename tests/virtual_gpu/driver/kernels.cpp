@@ -1,0 +1,148 @@
+// Launches. Our own kernels run from their source, and any other is refused.
+#include <cstring>
+#include <unordered_map>
+
+#include "backend/activations/fingerprint.hpp"
+#include "tests/virtual_gpu/driver/collective.hpp"
+#include "tests/virtual_gpu/driver/memory.hpp"
+
+using namespace vgpu;
+
+namespace {
+
+struct Launch {
+  template <class Value>
+  const Value& argument(int index) const {
+    return *static_cast<const Value*>(arguments[index]);
+  }
+
+  dim3 grid;
+  dim3 block;
+  void** arguments;
+};
+
+Operation upload(const Launch& launch) {
+  const auto* words = &launch.argument<uint64_t>(1);
+  return {"fsdpUpload", Engine::Kernel,
+          [to = launch.argument<uint64_t*>(0),
+           image = std::vector(words, words + launch.block.x)](Execution& run) {
+            if (declare(run, {{to, std::span(image).size_bytes(), Access::Write}})) {
+              std::ranges::copy(image, to);
+            }
+          }};
+}
+
+Operation digest(const Launch& launch) {
+  using fsdp::activations::Digest;
+  return {
+      "fsdpDigest", Engine::Kernel,
+      [data = launch.argument<std::byte*>(0), bytes = launch.argument<uint64_t>(1),
+       origin = launch.argument<uint64_t>(2), sum = launch.argument<Digest*>(3)](Execution& run) {
+        if (declare(run, {{data, bytes, Access::Read}, {sum, sizeof *sum, Access::Write}})) {
+          sum->add(fsdp::activations::digestOfWords(data, bytes, origin, 0, 1));
+        }
+      }};
+}
+
+// torch.cuda._sleep, at the clock rate that the device claims.
+Operation spin(const Launch& launch) {
+  const std::chrono::microseconds duration(launch.argument<int64_t>(0) / 1500);
+  return {"spin_kernel", Engine::Kernel, [=](Execution&) { std::this_thread::sleep_for(duration); },
+          /*waits=*/true};
+}
+
+Operation operationOf(std::string_view name, const Launch& launch) {
+  const auto is = [&](const char* part) { return name.find(part) != std::string_view::npos; };
+  if (is("fsdpCollective")) {
+    return collective(launch.argument<fsdp::KernelArguments>(0), static_cast<int>(launch.grid.x));
+  }
+  if (is("fsdpUpload")) return upload(launch);
+  if (is("fsdpDigest")) return digest(launch);
+  if (is("spin_kernel")) return spin(launch);
+  throw Refusal(Error::NotSupported, "the virtual GPU cannot run " + std::string(name));
+}
+
+// By the address of each kernel's stub on the host. Libraries add to it as they are loaded.
+struct Registry {
+  std::mutex mutex;
+  std::unordered_map<const void*, const char*> names;
+};
+
+Registry& registry() {
+  static auto* only = new Registry;
+  return *only;
+}
+
+const char* nameOf(const void* stub) {
+  const std::lock_guard lock(registry().mutex);
+  const auto found = registry().names.find(stub);
+  require(found != registry().names.end(), "no such kernel", Error::InvalidHandle);
+  return found->second;
+}
+
+// What <<<...>>> was given.
+thread_local std::tuple<dim3, dim3, size_t, cudaStream_t> configuration;
+
+}  // namespace
+
+cudaError_t cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arguments, size_t,
+                             cudaStream_t handle) {
+  return runtimeCall([&] {
+    const unsigned threads = block.x * block.y * block.z;
+    require(grid.x > 0 && grid.y > 0 && grid.z > 0 && threads > 0 && threads <= 1024,
+            "a launch has some blocks of 1 to 1024 threads", Error::InvalidConfiguration);
+    Stream& stream = useStream(handle);
+    require(&stream.gpu == &currentGpu(), "the stream is of another device", Error::InvalidHandle);
+    stream.enqueue(operationOf(nameOf(stub), {grid, block, arguments}));
+  });
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* stub) {
+  return runtimeCall([&] {
+    currentGpu();
+    nameOf(stub);
+    *attributes = {};
+  });
+}
+
+// What the code that nvcc generates calls.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+extern "C" {
+
+void* __cudaRegisterFatBinary(void* binary) {
+  return binary;
+}
+
+void __cudaRegisterFatBinaryEnd() {}
+void __cudaUnregisterFatBinary() {}
+void __cudaRegisterVar() {}
+void __cudaInitModule() {}
+
+void __cudaRegisterFunction(void*, const void* stub, char*, const char* name) {
+  const std::lock_guard lock(registry().mutex);
+  registry().names[stub] = name;
+}
+
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+  configuration = {grid, block, shared, stream};
+  return 0;
+}
+
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared,
+                                       cudaStream_t* stream) {
+  std::tie(*grid, *block, *shared, *stream) = configuration;
+  return cudaSuccess;
+}
+
+cudaError_t __cudaGetKernel(const void** kernel, const void* stub) {
+  *kernel = stub;
+  return cudaSuccess;
+}
+
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                               size_t shared, cudaStream_t stream) {
+  return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
+}
+
+}  // extern "C"
+// NOLINTEND(bugprone-reserved-identifier)

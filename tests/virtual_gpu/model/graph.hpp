@@ -1,0 +1,68 @@
+// Stream capture, with the rules of CUDA's programming guide, and the graphs that it makes.
+// Any thread may call these. The streams that take part in a capture own it.
+#pragma once
+
+#include "tests/virtual_gpu/model/stream.hpp"
+
+namespace vgpu {
+
+class Graph {
+ public:
+  // Side branches run on streams of their own, so they overlap and can race.
+  void launch(Stream& stream);
+  size_t size() const { return work_; }
+
+ private:
+  friend class Capture;
+
+  struct Node {
+    size_t branch;
+    std::function<void(Stream&)> enqueue;
+  };
+
+  std::vector<Node> nodes_;  // in the order of capture, which is one valid order of the graph
+  size_t work_ = 0;
+  std::mutex launching_;
+  std::optional<Point> latestLaunch_;
+};
+
+// In the order of cudaStreamCaptureMode.
+enum class CaptureMode : uint8_t { Global, ThreadLocal, Relaxed };
+
+class Capture : public std::enable_shared_from_this<Capture> {
+ public:
+  static void begin(Stream& origin, CaptureMode mode);
+  static std::shared_ptr<Graph> end(Stream& origin);
+  // Which captures keep this thread from making unsafe calls.
+  static CaptureMode& threadMode();
+  // For a call that a graph could not repeat, such as an allocation or a wait on the host.
+  static void refuseUnsafeCall(Host& host);
+
+  uint64_t id() const { return id_; }
+  bool active() const { return graph_ != nullptr; }
+  bool invalidated() const { return invalidated_; }
+  // Invalidates the capture and refuses the call.
+  [[noreturn]] void spoil(Error code, const char* rule);
+
+ private:
+  friend class Event;
+  friend class Stream;
+
+  void addWork(Stream& stream, std::function<void(Stream&)> enqueue);
+  void addEdge(Stream& stream, std::function<void(Stream&)> enqueue);
+  // Makes the stream part of the capture, and orders it after `progress`.
+  void admit(Stream& stream, const Clock& progress);
+  size_t branchOf(const Stream& stream) const;
+  const Clock& progressOf(const Stream& stream) const { return progress_[branchOf(stream)]; }
+
+  uint64_t id_ = 0;
+  CaptureMode mode_ = CaptureMode::Global;
+  std::thread::id thread_ = std::this_thread::get_id();
+  std::atomic<bool> invalidated_{false};
+  std::shared_ptr<Graph> graph_ = std::make_shared<Graph>();
+  // By branch. These clocks count the branches' nodes.
+  std::vector<Stream*> streams_;
+  std::vector<Clock> progress_;
+};
+
+}  // namespace vgpu

@@ -1,0 +1,14 @@
+// Runs our collective kernel from its own source: each block on a thread of its own once an SM is
+// free, and in each of a block's phases its threads one after another.
+#pragma once
+
+#include "coalescing/cuda/control.hpp"
+#include "tests/virtual_gpu/model/stream.hpp"
+
+namespace vgpu {
+
+// Returns the first block's shared memory when all blocks have ended. A trap, or a wait that
+// outlasts its bound, faults the device.
+fsdp::BlockState runGrid(const fsdp::KernelArguments& arguments, int blocks, Execution& execution);
+
+}  // namespace vgpu

@@ -1,0 +1,101 @@
+"""The virtual GPUs from Python. Only commands that `run` starts can import it."""
+
+import contextlib
+import ctypes
+import json
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+
+# Their CUDA code launches no kernel, or only through other operators.
+KEPT = (
+    "_efficientzerotensor _fused_sdp_choice _pin_memory copy_ empty empty_strided is_pinned "
+    "is_set_to record_stream resize_ set_"
+)
+# They have no CPU kernel, or one that takes no generator, so they run as their parts.
+DECOMPOSED = ("_fused_rms_norm", "_fused_rms_norm_backward", "native_dropout")
+
+_libraries = []
+
+
+def load():
+    """Called at the end of `import torch`, through the entry point beside this file."""
+    import torch
+
+    kept = "".join(f" aten::{name} " for name in KEPT.split())
+    ctypes.CDLL("libvirtual_aten.so").vgpuReplaceKernels(kept.encode())
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        for name in DECOMPOSED:
+            parts = torch._decomp.decomposition_table[getattr(torch.ops.aten, name).default]
+            _libraries[0].impl(name, parts, "CUDA")
+    # Without these libraries, torch chooses operators that the CPU has too.
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+@dataclass
+class Work:
+    """Bytes are those read plus those written, by whose memory it is: local, peer or host."""
+
+    launches: Counter = field(default_factory=Counter)  # by kernel
+    copies: int = 0
+    driver_calls: int = 0
+    kernel_bytes: Counter = field(default_factory=Counter)
+    copy_bytes: Counter = field(default_factory=Counter)
+
+    def add(self, counts, sign):
+        self.copies += sign * counts["copies"]
+        self.driver_calls += sign * counts["driver_calls"]
+        for name in ("launches", "kernel_bytes", "copy_bytes"):
+            total = getattr(self, name)
+            total.update({key: sign * count for key, count in counts[name].items()})
+            for key in [key for key, count in total.items() if count == 0]:
+                del total[key]
+
+
+@dataclass
+class Counts(Work):
+    """A device's work. Its `driver_calls` include the process's calls that name no stream."""
+
+    streams: dict = field(default_factory=dict)  # a `Work` for each `Stream.cuda_stream`
+    memory: int = 0  # all of this process's, in torch's allocator or not
+    peak_memory: int = 0
+
+    def add_device(self, sign):
+        import torch
+
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.vgpuCounts.restype = ctypes.c_char_p
+        device = json.loads(driver.vgpuCounts(torch.cuda.current_device()))
+        calls = self.driver_calls + sign * device["driver_calls"]
+        for handle, counts in device["streams"].items():
+            self.add(counts, sign)
+            self.streams.setdefault(int(handle), Work()).add(counts, sign)
+        self.driver_calls = calls
+        self.memory, self.peak_memory = device["memory"], device["peak_memory"]
+
+
+def counts():
+    """The current device's so far. Bytes are counted when the work runs, so synchronize first."""
+    total = Counts()
+    total.add_device(+1)
+    return total
+
+
+@contextlib.contextmanager
+def counting():
+    """The `Counts` of a block, filled in when it ends. It waits for the device at both ends."""
+    import torch
+
+    change = Counts()
+    torch.cuda.synchronize()
+    ctypes.CDLL("libcuda.so.1").vgpuResetPeakMemory()
+    change.add_device(-1)
+    yield change
+    torch.cuda.synchronize()
+    change.add_device(+1)
+    change.driver_calls -= 1  # the wait above
