@@ -4,8 +4,10 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <vector>
 
+#include "coalescing/channel.hpp"
 #include "coalescing/cuda/gpu_device.hpp"
 
 namespace fsdp::bench {
@@ -20,7 +22,7 @@ class LoneDevice : public Device {
 
   StreamHandle callStream() const { return streams_[0].get(); }
   uint64_t launches() const { return launches_; }
-  void peersStopAfter(uint32_t call) { lastSharedCall_ = call; }
+  void peersStopAfter(uint32_t calls) { lastSharedCall_ = ChannelSettings{}.firstCall + calls - 1; }
 
   int smCount() override { return gpu_->smCount(); }
   std::shared_ptr<void> makeStream() override { return streams_[1]; }
@@ -57,13 +59,14 @@ class LoneDevice : public Device {
 
  private:
   uint32_t sharedCallLike(uint64_t call) const {
-    if (call <= lastSharedCall_) return static_cast<uint32_t>(call);
-    return static_cast<uint32_t>(lastSharedCall_ - (call - lastSharedCall_) % kHeaderSlots);
+    const auto number = static_cast<uint32_t>(call);
+    if (!lastSharedCall_) return number;
+    return *lastSharedCall_ - (*lastSharedCall_ - number) % kHeaderSlots;
   }
 
   std::unique_ptr<Device> gpu_ = openGpuDevice(0);
   Streams streams_;
-  uint32_t lastSharedCall_ = UINT32_MAX;
+  std::optional<uint32_t> lastSharedCall_;
   uint64_t launches_ = 0;
 };
 
