@@ -18,7 +18,7 @@ import torch
 from activations_model import Size, Transformer
 
 import fsdp_backend as fb
-from fsdp_backend._launch import add_layout_flags, at_least, choose_layout, launch
+from fsdp_backend._launch import add_layout_flags, at_least, choose_layout, has_timer, launch
 
 SIZES = {"cuda": Size(12, 4096, 2, 2048), "cpu": Size(12, 256, 8, 256)}
 MIB = 2**20
@@ -95,7 +95,7 @@ class Bench:
     def __init__(self, rank, size, steps):
         self.rank, self.steps, self.on_gpu = rank, steps, rank.device.type == "cuda"
         self.model = Transformer(size, rank)
-        self.baseline_ms = None
+        self.baseline_ms, self.timed = None, has_timer(rank.device)
 
     def step(self, way, after_forward=lambda: None):
         self.model.zero_grad()
@@ -161,13 +161,18 @@ class Bench:
         self.baseline_ms = self.baseline_ms or step_ms
         sizes = (peak + pools, pools, cached, held["pinned"], held["freed"])
         times = (step_ms, forward_ms, step_ms - self.baseline_ms)
-        cells = [*(f"{size / MIB:.0f}" for size in sizes), *(f"{ms:.1f}" for ms in times)]
+        cells = [
+            *(f"{size / MIB:.0f}" for size in sizes),
+            *(f"{ms:.1f}" if self.timed else "-" for ms in times),
+        ]
         self.rank.print(COLUMNS.format(name, *cells))
         return Result(step_ms, held)
 
     def compare_with_save_on_cpu(self, name, way):
         ours = self.measure(name, way)
         stock = self.measure("  save_on_cpu, same bytes", SaveOnCpu(True, ours.holdings["freed"]))
+        if not self.timed:
+            return ours
         added = [result.step_ms - self.baseline_ms for result in (ours, stock)]
         self.rank.print(
             f"  {name} adds {added[0] / added[1]:.2f} of what save_on_cpu adds. It sent "
@@ -180,7 +185,7 @@ class Bench:
 def main(size, steps, rank):
     with rank.process_group("fsdp"):
         bench = Bench(rank, size, steps)
-        rank.print(f"{rank.layout.describe()}\n{size}\n")
+        rank.print(f"{rank.layout.describe(bench.timed)}\n{size}\n")
         rank.print(f"{COLUMNS.format(*HEADINGS)}\n{COLUMNS.format(*UNITS)}")
         bench.measure("no sharding", Plain())
         bench.measure("full checkpointing", Checkpointing())

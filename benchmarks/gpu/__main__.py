@@ -1,18 +1,31 @@
 """What one GPU can show of the CUDA executor's speed. `make bench-gpu` builds and runs it."""
 
+import argparse
 import os
 import sys
+from functools import partial
 
 import device
 import enqueue
 import torch.multiprocessing as mp
+from llama import WIDTH, Block
 
 from fsdp_backend._launch import Layout, launch
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--width",
+        type=int,
+        choices=[WIDTH >> halvings for halvings in range(5)],
+        default=WIDTH,
+        help="of the model. Every size shrinks with its square (default: %(default)s)",
+    )
+    block = Block(parser.parse_args().width)
+
     # A process of its own, in which each rank's streams have hardware queues to themselves.
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
-    threads = mp.get_context("spawn").Process(target=device.main)
+    threads = mp.get_context("spawn").Process(target=device.main, args=(block,))
     threads.start()
     threads.join()
     del os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]
@@ -21,5 +34,5 @@ if __name__ == "__main__":
     sys.exit(
         threads.exitcode
         or launch(enqueue.small_calls, Layout("cuda", 2, 2))
-        or launch(enqueue.block_calls, Layout("cuda", 8, 8))
+        or launch(partial(enqueue.block_calls, block), Layout("cuda", 8, 8))
     )

@@ -1,29 +1,15 @@
 """The host's time to enqueue a call through the whole backend, with processes as ranks."""
 
 import functools
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from llama import BLOCK_SHAPES, nvlink_microseconds
+from llama import Block
+from timers import host_microseconds, without_nans
 
 import fsdp_backend as fb
 from fsdp_backend._launch import Rank
-
-
-def host_microseconds(calls: dict[str, Callable[[], object]], burst: int) -> dict[str, float]:
-    """Medians, from bursts in turn that are too short to fill a hardware queue."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(7):
-        for name, call in calls.items():
-            start = time.perf_counter()
-            for _ in range(burst):
-                call()
-            times[name].append((time.perf_counter() - start) * 1e6 / burst)
-            torch.cuda.synchronize()
-    return {name: statistics.median(seen[2:]) for name, seen in times.items()}
 
 
 def paths_of(group: dist.ProcessGroup | None) -> set[str]:
@@ -47,19 +33,17 @@ def small_calls(rank: Rank) -> bool:
                 for name, group in groups.items()
             }
             times = host_microseconds(calls, burst=20)
-            rank.print(
-                f"{function.__name__}, 8 KiB, W=2: {times['ours']:.1f} us, "
-                f"ProcessGroupNCCL {times['NCCL']:.1f} us"
-            )
+            spent = f"{times['ours']:.1f} us, ProcessGroupNCCL {times['NCCL']:.1f} us"
+            rank.print(without_nans(f"{function.__name__}, 8 KiB, W=2: {spent}"))
             right &= all(torch.equal(output, expected) for output in outputs.values())
         return right and paths_of(groups["ours"]) == {"staged"}
 
 
-def block_calls(rank: Rank) -> bool:
+def block_calls(block: Block, rank: Rank) -> bool:
     with rank.process_group("fsdp"):
         size = rank.layout.world_size
         like = {"dtype": torch.bfloat16, "device": rank.device}
-        gradients = [torch.full(shape, rank.index, **like) for shape in BLOCK_SHAPES]
+        gradients = [torch.full(shape, rank.index, **like) for shape in block.shapes]
         shards = [gradient.chunk(size)[0].float() for gradient in gradients]
         flat = fb.empty(sum(map(torch.numel, gradients)), **like).fill_(rank.index)
         fb.register(flat)
@@ -69,8 +53,8 @@ def block_calls(rank: Rank) -> bool:
             "all-gather": lambda: fb.all_gather(flat, own),
         }
         for name, spent in host_microseconds(calls, burst=1).items():
-            share = spent / nvlink_microseconds(size)
-            rank.print(f"{name} of a block, W={size}: {spent:.0f} us, {share:.0%} of NVLink's time")
+            share = f"{spent / block.nvlink_microseconds(size):.0%} of NVLink's time"
+            rank.print(without_nans(f"{name} of a block, W={size}: {spent:.0f} us, {share}"))
         gathered = all((part == index).all() for index, part in enumerate(flat.chunk(size)))
         reduced = all((shard == (size - 1) / 2).all() for shard in shards)
         return gathered and reduced and paths_of(None) == {"staged", "direct"}

@@ -1,16 +1,33 @@
-"""The parameters of one Llama-3-8B block."""
+"""The parameters of one Llama-3-8B block, or of a narrower model with its proportions."""
 
 import math
+from dataclasses import dataclass
 
-BLOCK_SHAPES = [
-    *[(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096)],
-    *[(14336, 4096), (4096, 14336), (14336, 4096)],
-    *[(4096,), (4096,)],
-]
-BLOCK_COUNTS = [math.prod(shape) for shape in BLOCK_SHAPES]
+WIDTH = 4096
 NVLINK_BYTES_PER_MICROSECOND = 450e3  # an H100's, in one direction
 
 
-def nvlink_microseconds(ranks: int) -> float:
-    """A model: the time that one rank's share of the block, in bf16, takes on the link."""
-    return 2 * sum(BLOCK_COUNTS) * (ranks - 1) / ranks / NVLINK_BYTES_PER_MICROSECOND
+@dataclass(frozen=True)
+class Block:
+    width: int
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        width, keys, hidden = self.width, self.width // 4, self.width * 7 // 2
+        return [
+            *[(width, width), (keys, width), (keys, width), (width, width)],
+            *[(hidden, width), (width, hidden), (hidden, width)],
+            *[(width,), (width,)],
+        ]
+
+    @property
+    def counts(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    def scaled(self, nbytes: int) -> int:
+        """What is to this block as `nbytes` is to Llama's."""
+        return nbytes * self.width**2 // WIDTH**2
+
+    def nvlink_microseconds(self, ranks: int) -> float:
+        """A model: the time that one rank's share of the block, in bf16, takes on the link."""
+        return 2 * sum(self.counts) * (ranks - 1) / ranks / NVLINK_BYTES_PER_MICROSECOND

@@ -1,7 +1,6 @@
 """One collective among eight ranks on one GPU: checked on all of them, then timed on rank 0."""
 
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 
 import torch
@@ -10,22 +9,6 @@ from local_ranks import LocalRanks
 RANKS = 8
 MIB = 2**20
 NEVER = 2**62
-
-
-def device_microseconds(work: Callable[[], object], repeats: int = 7) -> float:
-    """The median, with the cache emptied, and with the host's enqueueing hidden behind a stall."""
-    evictor = torch.empty(128 * MIB, dtype=torch.uint8, device="cuda")
-    times = []
-    for _ in range(repeats + 1):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(4_000_000)
-        evictor.max()
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        times.append(1000 * start.elapsed_time(end))
-    return statistics.median(times[1:])
 
 
 class LoneCall:
@@ -37,7 +20,7 @@ class LoneCall:
         *,
         gathers: bool = False,
         symmetric: bool = False,
-        staging: int = 64 * MIB,
+        staging: int,
         copy_engines_from: int | None = None,
     ) -> None:
         self._ranks = LocalRanks(RANKS, staging, copy_engines_from)

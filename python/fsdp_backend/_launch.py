@@ -38,12 +38,14 @@ class Layout:
     def shares_gpus(self) -> bool:
         return self.device_type == "cuda" and self.local_size > torch.cuda.device_count()
 
-    def describe(self) -> str:
+    def describe(self, timed: bool = True) -> str:
         """Returns the hardware in words, with a warning if it distorts timings."""
         ranks = f"{self.world_size} rank{'s' if self.world_size > 1 else ''}"
         hardware = torch.cuda.get_device_name() if self.device_type == "cuda" else "CPU"
         text = f"{ranks} on {hardware}, torch {torch.__version__}"
-        if self.shares_gpus:
+        if not timed:
+            text += "\nNo times are given: only values and paths are checked."
+        elif self.shares_gpus:
             text += "\nRanks take turns on one GPU and NCCL uses sockets: the timings mean nothing."
         elif self.local_size > _count_cores():
             text += "\nRanks outnumber cores: the timings include waiting for a core."
@@ -185,6 +187,21 @@ def prepare_rank(layout: Layout, index: int, local_index: int) -> torch.device:
         if layout.local_size == layout.world_size:
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     return device
+
+
+def has_timer(device: torch.device) -> bool:
+    """False where the device reports that work takes no time, as an emulator may.
+
+    The host's clock would time the emulator there, so no time should be shown at all.
+    """
+    if device.type != "cuda":
+        return True
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    torch.ones(2**18, device=device)
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) > 0
 
 
 def _count_cores() -> int:

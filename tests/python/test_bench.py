@@ -1,5 +1,6 @@
 """`python -m fsdp_backend.bench`, run as a user would; its formulas; and its checks."""
 
+import importlib.util
 import os
 import re
 import subprocess
@@ -19,7 +20,9 @@ from fsdp_backend.bench.results import read_json
 from fsdp_backend.bench.values import Values
 
 BENCH = ("-m", "fsdp_backend.bench")
-ROW = re.compile(r"^ *([\d.]+ \w+) +(\w+) +(\w+) +(\w+)(?: +[\d.]+){7}x  (.+)$", re.MULTILINE)
+ROW = re.compile(
+    r"^ *([\d.]+ \w+) +(\w+) +(\w+) +(\w+)(?:(?: +[\d.]+){7}x)? +(ok|WRONG.*)$", re.MULTILINE
+)
 CPU = torch.device("cpu")
 
 
@@ -36,6 +39,10 @@ def run_python(*arguments, **variables):
         text=True,
         timeout=300,
     )
+
+
+def gives_times(device_type):
+    return device_type == "cpu" or not importlib.util.find_spec("virtual_gpu")
 
 
 def sweep_rows(bench):
@@ -57,6 +64,7 @@ def run_on_two_ranks(folder, device_type, source):
     return run_python(script)
 
 
+@pytest.mark.both_devices
 def test_sweep_has_a_checked_row_for_every_combination(device_type, tmp_path):
     # Three ranks, so that the size has to be rounded.
     flags = f"--sizes 4KiB --ranks 3 --device {device_type} --json {tmp_path}/results.json"
@@ -74,6 +82,9 @@ def test_sweep_has_a_checked_row_for_every_combination(device_type, tmp_path):
     _, results = read_json(tmp_path / "results.json")
     assert [(r.op, r.dtype, r.buffers) for r in results if r.backend == "fsdp"] == combinations
     assert "of staging, 0 B copied" in bench.stdout
+    timed = gives_times(device_type)
+    assert {result.is_timed for result in results} == {timed}
+    assert bool(re.search(r"\bus\b|\dx|loses", bench.stdout)) == timed
 
 
 def test_joins_the_ranks_of_torchrun(device_type):
@@ -81,12 +92,15 @@ def test_joins_the_ranks_of_torchrun(device_type):
     flags = (
         f"--ops all_gather --sizes 1k,2k --dtypes int32 --buffers ordinary --device {device_type}"
     )
-    bench = run_python(*torchrun.split(), *BENCH, *flags.split(), GLOO_SOCKET_IFNAME="lo")
+    bench = run_python(
+        *torchrun.split(), *BENCH, *flags.split(), "--no-timing", GLOO_SOCKET_IFNAME="lo"
+    )
 
     assert bench.returncode == 0, bench.stdout + bench.stderr
     assert sweep_rows(bench) == [
         (size, "int32", "ordinary", "staged", "ok") for size in ("1 KiB", "2 KiB")
     ]
+    assert "ratio" not in bench.stdout
 
 
 def test_one_wrong_element_on_one_rank_fails_the_run(tmp_path, device_type):
@@ -146,6 +160,7 @@ def test_a_failed_rank_ends_the_others(tmp_path):
         ("--ranks 0", "--ranks: expected a whole number of at least 1"),
         ("--json nowhere/results.json", "--json: expected a file in a folder that exists"),
         ("--plot results.txt", "--plot: expected a name that ends in .png"),
+        ("--no-timing --plot results.png", "--plot: with --no-timing there is nothing to draw"),
         ("--device cuda", "--device: torch sees no GPU"),
     ],
 )

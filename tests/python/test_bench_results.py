@@ -4,21 +4,26 @@ import dataclasses
 import importlib.util
 import io
 import json
+import math
 import runpy
 import sys
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import fsdp_backend as fb
+from fsdp_backend._launch import Layout, Rank
 from fsdp_backend.bench import advice, nccl_windows, plot
-from fsdp_backend.bench.measurement import Case, Comparison, compare
+from fsdp_backend.bench.measurement import Case, Comparison, compare, measure
 from fsdp_backend.bench.ops import OPS
 from fsdp_backend.bench.progress import progress
 from fsdp_backend.bench.results import Result, read_json, write_json
+from fsdp_backend.bench.values import Values
+from harness import on_ranks
 from test_bench import ROW, run_on_two_ranks
 
 KIB, MIB = 2**10, 2**20
@@ -77,42 +82,46 @@ def test_symmetric_buffers_face_the_better_of_nccls_two():
     assert rivals(4, right=False) == [3, 4]
 
 
-@pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("nbytes", [192, 3 * MIB])
-def test_an_ops_buffers_fit_one_registered_window(op, nbytes):
-    # No GPU is needed for the order of NCCL's calls, or for where the buffers are.
-    nccl, group = mock.Mock(), mock.Mock(size=lambda: 3)
-    with (
-        mock.patch.object(nccl_windows, "unwrapped_backend", return_value=nccl),
-        mock.patch("torch.cuda") as cuda,
-        mock.patch("torch.distributed.get_backend", return_value="nccl"),
-        nccl_windows.window(group, nbytes, torch.float32, torch.device("cpu")) as allocate,
-    ):
-        buffers = []
-        OPS[op](group, nbytes // 4, lambda numel: buffers.append(allocate(numel)) or buffers[-1])
-        pool = cuda.MemPool.return_value
-        assert nccl.mock_calls == [mock.call.register_mem_pool(pool, symm=True)]
-    nccl.deregister_mem_pool.assert_called_once_with(pool)
-    assert len({buffer.untyped_storage().data_ptr() for buffer in buffers}) == 1
-    assert all(a.data_ptr() + a.nbytes <= b.data_ptr() for a, b in pairwise(buffers))
+@pytest.mark.virtual_gpu_only
+@on_ranks(2, backend="nccl", env={"VGPU_MULTICAST": "1"})
+def test_every_op_runs_in_one_of_nccls_windows(rank):
+    group, device = dist.group.WORLD, rank.device
+    dist.all_reduce(torch.zeros(1, device=device))  # connects it
+    for seed, (name, nbytes) in enumerate(product(OPS, [128, 3 * MIB])):
+        with nccl_windows.window(group, nbytes, torch.float32, device) as allocate:
+            buffers = []
+            op = OPS[name](group, nbytes // 4, partial(keep, buffers, allocate))
+            assert op.check(Values(rank.size, torch.float32, device, seed))
+            assert len({buffer.untyped_storage().data_ptr() for buffer in buffers}) == 1
+            assert all(a.data_ptr() + a.nbytes <= b.data_ptr() for a, b in pairwise(buffers))
+            del op, buffers
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 0
 
 
-def test_a_backend_with_no_allocator_is_timed_without_windows(tmp_path):
-    bench = run_on_two_ranks(
-        tmp_path,
-        "cpu",  # Gloo stands for NCCL on a GPU without multicast
-        """
-        import torch
-        from fsdp_backend.bench import measurement, sweep
+def keep(buffers, allocate, numel):
+    buffers.append(allocate(numel))
+    return buffers[-1]
 
-        def main(rank):
-            measurement.has_nccl_windows = lambda layout: True
-            case = measurement.Case("all_gather", torch.float32, 2**12)
-            return sweep.run_sweep(rank, [case], ["symmetric"])
-        """,
-    )
-    assert bench.returncode == 0, bench.stdout + bench.stderr
-    assert ROW.findall(bench.stdout)[0][2:] == ("symmetric", "direct", "ok")
+
+@pytest.mark.virtual_gpu_only
+@pytest.mark.parametrize("multicast", [False, True])
+def test_nccl_gets_windows_where_the_gpus_have_multicast(launcher, multicast):
+    with launcher.fresh(2, backend="nccl", env={"VGPU_MULTICAST": str(int(multicast))}) as ranks:
+        contenders = ranks.run(measure_symmetric_buffers)[0]
+        ranks.leave()
+    window = [("nccl", "symmetric", "")] * multicast
+    assert contenders == [("nccl", "ordinary", ""), *window, ("fsdp", "symmetric", "direct")]
+
+
+def measure_symmetric_buffers(rank):
+    """With the timing loops, which the benchmark's command leaves out on a virtual GPU."""
+    dist.all_reduce(torch.zeros(1, device=rank.device))  # connects NCCL
+    place = Rank(rank.index, rank.device, Layout("cuda", rank.size, rank.size), dist.HashStore())
+    case = Case("all_gather", torch.float32, 4 * KIB)
+    results = measure(case, ["symmetric"], rank.process.cached_group("fsdp"), place)
+    assert all(result.right and result.is_timed for result in results)
+    return [(result.backend, result.buffers, result.path) for result in results]
 
 
 def test_a_loss_ends_with_an_option_that_has_been_tried(tmp_path, pytestconfig):
@@ -126,6 +135,7 @@ def test_a_loss_ends_with_an_option_that_has_been_tried(tmp_path, pytestconfig):
         def main(rank):
             # The stock backend's and ours: at 4 KiB, at 64 KiB, and at 4 KiB again.
             times = iter([[1.0, 2.0], [1.0, 0.5], [1.0, 1.0]])
+            sweep.has_timer = lambda device: True
             measurement.time_interleaved = lambda calls, device: next(times)
             cases = [measurement.Case("all_gather", torch.float32, size) for size in (2**12, 2**16)]
             return sweep.run_sweep(rank, cases, ["ordinary"])
@@ -143,6 +153,16 @@ def test_json_has_bandwidths_and_reads_back(tmp_path):
     row = json.loads((tmp_path / "out.json").read_text())["results"][0]
     assert (row["algbw"], row["busbw"]) == (2, 1)
     assert read_json(tmp_path / "out.json") == ("a machine", results)
+
+
+def test_a_time_that_was_not_taken_is_null_and_is_not_drawn(tmp_path, monkeypatch, capsys):
+    write_json(tmp_path / "out.json", "a machine", [result(seconds=math.nan)])
+    row = json.loads((tmp_path / "out.json").read_text())["results"][0]
+    assert (row["seconds"], row["algbw"], row["busbw"], row["right"]) == (None, None, None, True)
+    monkeypatch.setattr(sys, "argv", ["plot", f"{tmp_path}/out.json", f"{tmp_path}/out.png"])
+    with pytest.raises(SystemExit, match="2"):
+        plot.main()
+    assert "holds no times" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="needs matplotlib")

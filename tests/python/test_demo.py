@@ -1,5 +1,6 @@
 """`python -m fsdp_backend.demo`, run as a user would, and its verdict on loss curves."""
 
+import os
 import re
 import subprocess
 import sys
@@ -8,22 +9,34 @@ import pytest
 import torch
 
 from fsdp_backend.demo.__main__ import main
-from fsdp_backend.demo.comparison import LOSS_TOLERANCE, find_problem
+from fsdp_backend.demo.comparison import LOSS_TOLERANCE, find_fallback, find_problem
 from fsdp_backend.demo.model import BLOCKS, CONTEXT
 from fsdp_backend.demo.text import sample_batches
+from test_bench import gives_times
 
 FALLING = torch.linspace(5, 3, 10, dtype=torch.float64)
 
 
-def run_demo(*flags):
+def run_demo(*flags, **variables):
     command = [sys.executable, "-m", "fsdp_backend.demo", *flags]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+    return subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=300
+    )
 
 
-def test_trains_alike_on_both_backends(pytestconfig):
-    device = pytestconfig.getoption("--device")
-    steps = 4
-    demo = run_demo("--steps", str(steps), "--ranks", "2", "--device", device)
+@pytest.mark.parametrize(
+    ("device", "variables"),
+    [
+        pytest.param("cpu", {}, marks=pytest.mark.host_only("the next cases are CUDA's"), id="cpu"),
+        pytest.param("cuda", {}, marks=pytest.mark.cuda_only, id="cuda"),
+        pytest.param(
+            "cuda", {"VGPU_DRIVER": "13010"}, marks=pytest.mark.virtual_gpu_only, id="cuda13.1"
+        ),
+    ],
+)
+def test_trains_alike_on_both_backends(device, variables):
+    steps = 3
+    demo = run_demo(*f"--steps {steps} --ranks 2 --device {device} --strict".split(), **variables)
 
     assert demo.returncode == 0, demo.stdout + demo.stderr
     assert "Warning" not in demo.stderr
@@ -37,8 +50,26 @@ def test_trains_alike_on_both_backends(pytestconfig):
     assert re.search(rf"reduce_scatter +staged +{steps * reductions} calls", demo.stdout)
     assert "fallback" not in demo.stdout
     assert demo.stderr.count("fsdp: attached to FSDP2") == 1
-    # The timer saw every one of them.
-    assert f"a step's {gathers + reductions} blocking calls" in demo.stdout
+    if gives_times(device):
+        # The timer saw every one of them.
+        assert f"a step's {gathers + reductions} blocking calls" in demo.stdout
+    else:
+        assert not re.search(r"\bms\b|\dx|timings", demo.stdout)
+
+
+def test_strict_fails_a_run_that_the_stock_backend_made():
+    flags = "--steps 2 --ranks 2 --device cpu --strict"
+    demo = run_demo(*flags.split(), FSDP_BACKEND_STOCK_SIZES="reduce_scatter:0-")
+    assert demo.returncode == 1
+    calls = 2 * (BLOCKS + 1)
+    assert f"FAILED: {calls} calls of reduce_scatter went to the stock backend" in demo.stdout
+
+
+def test_a_fallback_is_named_even_if_the_calls_stayed_ours():
+    paths = {op: {"staged": {"calls": 1}} for op in ("all_gather", "reduce_scatter")}
+    fallback = {"op": "empty", "reason": "the pool is full", "count": 1}
+    assert find_fallback({"paths": paths, "fallbacks": []}) is None
+    assert "the pool is full" in find_fallback({"paths": paths, "fallbacks": [fallback]})
 
 
 @pytest.mark.parametrize(

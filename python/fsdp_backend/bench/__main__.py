@@ -68,6 +68,9 @@ def _make_parser() -> argparse.ArgumentParser:
         help="our tensors: ordinary from torch.empty, symmetric from fb.empty and fb.register "
         "(default: both). With the second, NCCL also gets symmetric windows",
     )
+    parser.add_argument(
+        "--no-timing", action="store_true", help="only check the values and show the paths"
+    )
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write the results here")
     parser.add_argument(
         "--plot",
@@ -82,6 +85,8 @@ def _make_parser() -> argparse.ArgumentParser:
 def main() -> int:
     parser = _make_parser()
     flags = parser.parse_args()
+    if flags.no_timing and flags.plot:
+        parser.error("argument --plot: with --no-timing there is nothing to draw")
     layout = _launch.choose_layout(parser, flags)
 
     cases = [
@@ -98,7 +103,12 @@ def main() -> int:
                 f"needs at least {smallest} bytes, got {case.size}"
             )
     sweep = partial(
-        run_sweep, cases=cases, buffers=flags.buffers, json=flags.json, picture=flags.plot
+        run_sweep,
+        cases=cases,
+        buffers=flags.buffers,
+        json=flags.json,
+        picture=flags.plot,
+        timed=not flags.no_timing,
     )
     return _launch.launch(sweep, layout)
 

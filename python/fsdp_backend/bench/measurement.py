@@ -1,6 +1,7 @@
 """Measures one op, dtype and size on both backends. The default group is the stock backend's."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -53,7 +54,7 @@ class Comparison:
 
 
 def measure(
-    case: Case, buffers: Sequence[str], our_group: dist.ProcessGroup, rank: Rank
+    case: Case, buffers: Sequence[str], our_group: dist.ProcessGroup, rank: Rank, timed: bool = True
 ) -> list[Result]:
     """Returns the stock backend's results, then ours for each kind of `buffers`."""
     stock_group, device, layout = dist.group.WORLD, rank.device, rank.layout
@@ -76,7 +77,7 @@ def measure(
             contenders.append((stock_group, "symmetric", stack.enter_context(in_window)))
         for kind in buffers:
             contenders.append((our_group, kind, ordinary if kind == "ordinary" else symmetric))
-        return _race(case, contenders, our_group, rank)
+        return _race(case, contenders, our_group, rank, timed)
 
 
 def has_nccl_windows(layout: Layout) -> bool:
@@ -98,7 +99,11 @@ def compare(case: Case, results: Sequence[Result]) -> list[Comparison]:
 
 
 def _race(
-    case: Case, contenders: Sequence[_Contender], our_group: dist.ProcessGroup, rank: Rank
+    case: Case,
+    contenders: Sequence[_Contender],
+    our_group: dist.ProcessGroup,
+    rank: Rank,
+    timed: bool,
 ) -> list[Result]:
     device, ranks = rank.device, rank.layout.world_size
     nbytes = case.nbytes(ranks)
@@ -106,7 +111,7 @@ def _race(
     ops = [OPS[case.op](group, numel, allocate) for group, _, allocate in contenders]
 
     right_before = [_check(op, case.dtype, device) for op in ops]
-    seconds = time_interleaved([op.run for op in ops], device)
+    seconds = time_interleaved([op.run for op in ops], device) if timed else [math.nan] * len(ops)
 
     results = []
     for op, (_, kind, _), time, right in zip(ops, contenders, seconds, right_before, strict=True):

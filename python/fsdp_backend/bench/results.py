@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,8 +21,12 @@ class Result:
     backend: str
     buffers: str
     path: str
-    seconds: float
+    seconds: float  # NaN if it was not timed, which is null in the file
     right: bool  # on every rank
+
+    @property
+    def is_timed(self) -> bool:
+        return not math.isnan(self.seconds)
 
     @property
     def algbw(self) -> float:
@@ -33,13 +38,20 @@ class Result:
 
 
 def write_json(path: Path, setup: str, results: list[Result]) -> None:
-    rows = [dataclasses.asdict(r) | {"algbw": r.algbw, "busbw": r.busbw} for r in results]
+    rows = []
+    for result in results:
+        times = {"seconds": result.seconds, "algbw": result.algbw, "busbw": result.busbw}
+        rows.append(
+            dataclasses.asdict(result) | (times if result.is_timed else dict.fromkeys(times))
+        )
     path.write_text(json.dumps({"setup": setup, "results": rows}, indent=1) + "\n")
 
 
 def read_json(path: Path) -> tuple[str, list[Result]]:
     document = json.loads(path.read_text())
     names = [field.name for field in dataclasses.fields(Result)]
-    return document["setup"], [
-        Result(*(row[name] for name in names)) for row in document["results"]
-    ]
+    rows = document["results"]
+    for row in rows:
+        if row["seconds"] is None:
+            row["seconds"] = math.nan
+    return document["setup"], [Result(*(row[name] for name in names)) for row in rows]

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 import fsdp_backend as fb
-from fsdp_backend._launch import TIMEOUT, Rank
+from fsdp_backend._launch import TIMEOUT, Rank, has_timer
 from fsdp_backend.bench import advice, plot, table
 from fsdp_backend.bench.measurement import Case, Comparison, compare, measure
 from fsdp_backend.bench.ops import OPS
@@ -22,23 +22,27 @@ def run_sweep(
     buffers: Sequence[str],
     json: Path | None = None,
     picture: Path | None = None,
+    timed: bool = True,
 ) -> bool:
     """Returns whether all values were right."""
     layout = rank.layout
-    rank.print(table.format_preamble(layout))
+    timed = timed and has_timer(rank.device)
+    rank.print(table.format_preamble(layout, timed))
 
     # The ranks agree on counts and verdicts over the stock backend, not the one on trial.
     with rank.process_group(layout.stock_backend):
         our_group = dist.new_group(backend="fsdp", timeout=TIMEOUT)
-        results, comparisons = _measure_all(rank, cases, buffers, our_group)
+        results, comparisons = _measure_all(rank, cases, buffers, our_group, timed)
         rank.print(table.format_closing(fb.report(our_group)))
         if json and rank.index == 0:
-            write_json(json, layout.describe(), results)
+            write_json(json, layout.describe(timed), results)
         all_right = all(result.right for result in results)
-        if all_right:
+        if all_right and timed:
             all_right = _advise(rank, comparisons, buffers)
 
-    if picture and rank.index == 0:
+    if picture and not timed:
+        rank.print(f"{picture} is not drawn: the device gives no times.")
+    elif picture and rank.index == 0:
         plot.draw(picture, layout.describe(), results)
     if not all_right:
         rank.print("FAILED: the rows marked WRONG differ from the reference.")
@@ -46,16 +50,20 @@ def run_sweep(
 
 
 def _measure_all(
-    rank: Rank, cases: Sequence[Case], buffers: Sequence[str], our_group: dist.ProcessGroup
+    rank: Rank,
+    cases: Sequence[Case],
+    buffers: Sequence[str],
+    our_group: dist.ProcessGroup,
+    timed: bool = True,
 ) -> tuple[list[Result], list[Comparison]]:
     results: list[Result] = []
     comparisons: list[Comparison] = []
     for index, case in enumerate(cases):
         if index == 0 or case.op != cases[index - 1].op:
-            rank.print(table.format_heading(case.op, rank.layout))
+            rank.print(table.format_heading(case.op, rank.layout, timed))
         doing = f"{case.op}, {table.format_size(case.size)} of {case.dtype}"
         with progress(index, len(cases), doing) if rank.index == 0 else nullcontext():
-            measured = measure(case, buffers, our_group, rank)
+            measured = measure(case, buffers, our_group, rank, timed)
         results += measured
         for comparison in compare(case, measured):
             rank.print(table.format_row(comparison))

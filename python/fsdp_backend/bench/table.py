@@ -8,11 +8,14 @@ from fsdp_backend.bench.ops import OPS
 from fsdp_backend.bench.results import Result
 from fsdp_backend.bench.timing import BATCHES
 
-_ROW = "{:>9}  {:<9} {:<10} {:<7}{} {} {:>8}  {}"
+_ROW = "{:>9}  {:<9} {:<10} {:<7}{}  {}"
+_TIMINGS = "{} {} {:>8}"
 _TIMING = "{:>10}{:>8}{:>8}"
 
 
-def format_preamble(layout: Layout) -> str:
+def format_preamble(layout: Layout, timed: bool) -> str:
+    if not timed:
+        return f"{layout.describe(timed)}\nSize is that of the full tensor."
     windows = (
         "\nBeside our symmetric buffers, NCCL's time is the better of ordinary tensors and, "
         "on GPUs with multicast, registered symmetric windows."
@@ -26,27 +29,29 @@ def format_preamble(layout: Layout) -> str:
     )
 
 
-def format_heading(op: str, layout: Layout) -> str:
+def format_heading(op: str, layout: Layout, timed: bool) -> str:
     stock = layout.stock_backend
     title = op
     if OPS[op].tensors > 1:
         title += f": {OPS[op].tensors} tensors, which {stock} needs packed first"
     timings = (_TIMING.format(f"{name} us", "algbw", "busbw") for name in ("fsdp", stock))
-    columns = _ROW.format("size", "dtype", "buffers", "path", *timings, "ratio", "values")
+    times = _TIMINGS.format(*timings, "ratio") if timed else ""
+    columns = _ROW.format("size", "dtype", "buffers", "path", times, "values")
     return f"\n{title}\n{columns}"
 
 
 def format_row(comparison: Comparison) -> str:
     ours, stock = comparison.ours, comparison.stock
     wrong = [result.backend for result in (ours, stock) if not result.right]
+    ratio = f"{stock.seconds / ours.seconds:.2f}x"
     return _ROW.format(
         format_size(comparison.case.size),
         ours.dtype,
         ours.buffers,
         ours.path,
-        _format_timing(ours),
-        _format_timing(stock),
-        f"{stock.seconds / ours.seconds:.2f}x",
+        _TIMINGS.format(_format_timing(ours), _format_timing(stock), ratio)
+        if ours.is_timed
+        else "",
         f"WRONG on {' and '.join(wrong)}" if wrong else "ok",
     )
 

@@ -20,13 +20,18 @@ def main() -> int:
         default=60,
         help="training steps on each backend (default: %(default)s)",
     )
+    parser.add_argument(
+        "--strict",
+        action="store_true",
+        help="also fail if any of FSDP2's calls falls back, or goes to the stock backend",
+    )
     _launch.add_layout_flags(parser)
     flags = parser.parse_args()
 
     layout = _launch.choose_layout(parser, flags)
     if layout.world_size < 2:
         parser.error("the demo needs at least 2 ranks: with one, FSDP2 runs no collectives")
-    return _launch.launch(partial(compare_backends, steps=flags.steps), layout)
+    return _launch.launch(partial(compare_backends, steps=flags.steps, strict=flags.strict), layout)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """Trains on both backends, prints the runs side by side and judges them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from fsdp_backend._launch import Rank
+from fsdp_backend._launch import Rank, has_timer
 from fsdp_backend.demo.model import BLOCKS, Transformer
 from fsdp_backend.demo.training import Run, train
 
@@ -13,9 +14,10 @@ LOSS_TOLERANCE = 1e-3
 _STEPS_SHOWN = 6
 
 
-def compare_backends(rank: Rank, steps: int) -> bool:
+def compare_backends(rank: Rank, steps: int, strict: bool = False) -> bool:
+    timed = has_timer(rank.device)
     parameters = sum(parameter.numel() for parameter in Transformer().parameters())
-    rank.print(rank.layout.describe())
+    rank.print(rank.layout.describe(timed))
     rank.print(
         f"FSDP2, a transformer of {BLOCKS} blocks and {parameters / 1e6:.1f}M parameters, "
         "on the text of Python's language reference\n"
@@ -27,10 +29,13 @@ def compare_backends(rank: Rank, steps: int) -> bool:
         runs.append(train(rank, backend, steps))
     stock, ours = runs
 
-    for section in (_loss_lines(stock, ours), _time_lines(stock, ours), _path_lines(ours)):
+    times = [_time_lines(stock, ours)] if timed else []
+    for section in (_loss_lines(stock, ours), *times, _path_lines(ours)):
         rank.print("\n" + "\n".join(section))
 
     problem = find_problem(stock.losses, ours.losses)
+    if strict and not problem:
+        problem = find_fallback(ours.report)
     rank.print(f"\nFAILED: {problem}" if problem else "\nOK: the loss fell, and the curves agree.")
     return problem is None
 
@@ -48,6 +53,16 @@ def find_problem(stock_losses: torch.Tensor, our_losses: torch.Tensor) -> str | 
     early, late = (half.mean() for half in our_losses.chunk(2))
     if late >= early:
         return f"the loss did not fall: {early:.6f} in the first half, {late:.6f} in the second."
+    return None
+
+
+def find_fallback(report: dict[str, Any]) -> str | None:
+    """Says which of FSDP2's calls left our paths, if any did."""
+    for fallback in report["fallbacks"]:
+        return f"{fallback['op']} fell back: {fallback['reason']}"
+    for op in ("all_gather", "reduce_scatter"):
+        if stock := report["paths"][op].get("stock"):
+            return f"{stock['calls']} calls of {op} went to the stock backend."
     return None
 
 

@@ -30,6 +30,8 @@ int attributeOf(CUdevice_attribute which, int ordinal) {
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS:
       return 1;
+    case CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED:
+      return setting("VGPU_MULTICAST", 0) != 0 ? 1 : 0;
     default:
       return 0;
   }
