@@ -1,22 +1,29 @@
-# Every target but the *-gpu ones sets up what it needs in $(VENV).
+# Targets set up what they need in $(VENV), but for those that use $(PYTHON)'s own torch.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.11.0
+HAS_GPU := $(findstring GPU 0,$(shell nvidia-smi -L 2>/dev/null))
 # The GPU that is here, or else sm_90.
-ARCHS ?= $(if $(shell nvidia-smi -L 2>/dev/null),native,90)
+ARCHS ?= $(if $(HAS_GPU),native,90)
 CMAKE_DEFINES ?=
 PYTEST_ARGS ?= -m "not slow"
 TRIALS ?= 1000
 SEED ?= 0
+RESULTS ?= build/gpu-check
 
 BIN := $(abspath $(VENV))/bin
 BUILD := build/$(patsubst .%,%,$(notdir $(VENV)))
 INSTALL := pip install --quiet --no-build-isolation --no-deps
-export PATH := $(if $(filter %-gpu,$(MAKECMDGOALS)),,$(BIN):)$(PATH)
+# The *-gpu targets always use it. demo-cuda and gpu-check do beside a real GPU, if it can build.
+CAN_BUILD = $(shell $(PYTHON) -c "from importlib.util import find_spec as has; \
+	has('torch') and has('scikit_build_core') and print('yes')")
+OWN_TORCH := $(or $(filter %-gpu,$(MAKECMDGOALS)),$(and \
+	$(HAS_GPU),$(filter demo-cuda gpu-check,$(MAKECMDGOALS)),$(CAN_BUILD)))
+export PATH := $(if $(OWN_TORCH),,$(BIN):)$(PATH)
 
 .PHONY: demo bench test test-python test-cpp test-full test-host-only lint format install clean
 .PHONY: chaos soak bench-host install-gpu test-gpu memcheck-gpu bench-gpu
-.PHONY: bench-nodes test-install newest-venv
+.PHONY: demo-cuda gpu-check bench-nodes test-install newest-venv
 
 demo: install
 	$(BIN)/python -m fsdp_backend.demo
@@ -105,7 +112,8 @@ newest-venv:
 	$(MAKE) $(NEWEST_VENV)/ready VENV=$(NEWEST_VENV) TORCH=torch
 
 # These use the torch, pytest and scikit-build-core that $(PYTHON) already has, and no network.
-WITH_GPU_BUILD := PYTHONPATH=$(abspath build/gpu/site)$(if $(PYTHONPATH),:$(PYTHONPATH)) $(PYTHON)
+GPU_SITE := $(abspath build/gpu/site)$(if $(PYTHONPATH),:$(PYTHONPATH))
+WITH_GPU_BUILD := PYTHONPATH=$(GPU_SITE) $(PYTHON)
 install-gpu:
 	$(PYTHON) -m $(INSTALL) --no-index --upgrade --target build/gpu/site . \
 		-Cbuild-dir=build/gpu/objects "-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=$(ARCHS)" \
@@ -121,6 +129,19 @@ memcheck-gpu: install-gpu
 
 bench-gpu: install-gpu
 	$(WITH_GPU_BUILD) benchmarks/gpu
+
+# These two use the real GPUs, or else four virtual ones, which are slow and so get fewer steps.
+demo-cuda: $(if $(OWN_TORCH),install-gpu,install)
+	$(if $(HAS_GPU),,VGPU_COUNT=$${VGPU_COUNT:-4} tests/virtual_gpu/run) \
+		$(if $(OWN_TORCH),$(WITH_GPU_BUILD),$(BIN)/python) -m fsdp_backend.demo \
+		--device cuda --strict $(if $(HAS_GPU),,--steps 6)
+
+# The build is the check's first step, so that it has a limit and a result like the others.
+CHECK_BUILD ?= $(MAKE) $(if $(OWN_TORCH),install-gpu,install \
+	CMAKE_DEFINES="$(CMAKE_DEFINES) FSDP_BENCHMARKS=ON")
+gpu-check: $(if $(OWN_TORCH),,$(VENV)/ready)
+	PYTHONPATH=tests/python$(if $(OWN_TORCH),:$(GPU_SITE) $(PYTHON), $(BIN)/python) -m gpu_check \
+		--build '$(CHECK_BUILD)' --results "$(RESULTS)" $(if $(HAS_GPU),,--virtual)
 
 CPP_FILES = $(shell git ls-files '*.cpp' '*.hpp' '*.cu')
 CLANG_FORMAT ?= clang-format-14
