@@ -1,9 +1,8 @@
 """The --device option, the marks that depend on it, and the fixtures that own rank processes."""
 
-import importlib.util
-
 import pytest
 
+from harness.gpus import VIRTUAL
 from harness.processes import Launcher
 
 
@@ -22,11 +21,10 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # so that -m sees the marks that this adds
 def pytest_collection_modifyitems(config, items):
     on_cuda = config.getoption("--device") == "cuda"
-    virtual = importlib.util.find_spec("virtual_gpu") is not None
     for item in items:
         if item.get_closest_marker("virtual_gpu_only"):
             item.add_marker(pytest.mark.cuda_only)
-            if not virtual:
+            if not VIRTUAL:
                 item.add_marker(pytest.mark.skip(reason="needs tests/virtual_gpu/run"))
         if not on_cuda and item.get_closest_marker("cuda_only"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU and --device cuda"))

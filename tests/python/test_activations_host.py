@@ -9,10 +9,13 @@ import fsdp_backend as fb
 from harness import each, on_ranks
 from harness.activations import LARGE, Keeper
 from harness.data import assert_all_same, assert_same
+from harness.gpus import VIRTUAL
 
 MIB = 2**20
 # About 25 ms, in which the host gets far ahead.
 SLEEP_CYCLES = 50_000_000
+# Only a long copy shows a missing wait on a real GPU. The race detector needs none.
+UNIT = MIB // 8 if VIRTUAL else MIB
 
 
 def chain(x, links, between=lambda: None):
@@ -139,13 +142,13 @@ def test_handles_free_memory_whether_or_not_the_host_runs_ahead(rank):
 
 @pytest.mark.cuda_only
 @on_ranks(1)
-@each("budget", [None, "40m", "1g"])
+@each("budget", [None, 40 * UNIT, "1g"])
 @each("slow", ["compute", "link"])
 def test_steps_on_a_side_stream_with_no_waits_between_them(rank, budget, slow):
     """Each step reuses the last one's device and host memory, with other values."""
     between = (lambda: torch.cuda._sleep(SLEEP_CYCLES // 50)) if slow == "compute" else lambda: None
     with torch.cuda.stream(torch.cuda.Stream()):
-        leaves = [(leaf(rank, 8 * MIB).detach() + step).requires_grad_() for step in range(6)]
+        leaves = [(leaf(rank, 8 * UNIT).detach() + step).requires_grad_() for step in range(6)]
         expected = [gradient(x, contextlib.nullcontext(), 16) for x in leaves]
         actual = []
         for x in leaves:
@@ -160,7 +163,7 @@ def test_steps_on_a_side_stream_with_no_waits_between_them(rank, budget, slow):
 @pytest.mark.cuda_only
 @on_ranks(1)
 def test_memory_of_one_stream_that_another_saves_is_not_reused_during_its_copy(rank):
-    x, main, side = leaf(rank, 32 * MIB), torch.cuda.current_stream(), torch.cuda.Stream()
+    x, main, side = leaf(rank, 32 * UNIT), torch.cuda.current_stream(), torch.cuda.Stream()
 
     def gradient_under(scope):
         losses = []
@@ -181,6 +184,7 @@ def test_memory_of_one_stream_that_another_saves_is_not_reused_during_its_copy(r
 
 
 @pytest.mark.cuda_only
+@pytest.mark.skipif(VIRTUAL, reason="the share follows times, which virtual GPUs do not give")
 @on_ranks(1)
 def test_the_share_follows_how_much_compute_there_is(rank):
     x = leaf(rank, 16 * MIB)

@@ -10,11 +10,12 @@ from fsdp_backend import _functions
 from fsdp_backend.fsdp2.flat_gather import FlatGather
 from harness import each, on_ranks
 from harness.adapter import BF16, assert_all_direct, check_against_unattached, stack, train
+from harness.gpus import VIRTUAL, device_work
 
 pytestmark = pytest.mark.cuda_only
 
-# Shards are above the copy engines' 8 MiB, and alike, so that freed memory is reused at once.
-WIDTHS = (2944,) * 6
+# Layers are alike, so that freed memory is reused at once. Wide ones take the copy engines.
+NARROW, WIDE = 256, 2944
 # About 10 ms, in which the host enqueues the next layers.
 STALL_CYCLES = 20_000_000
 # Each is called on the stream that it stands for.
@@ -40,12 +41,9 @@ def stalling(rank, where):
     return mock.patch.object(owner, name, stalled)
 
 
-@on_ranks(2)
-@each("where", STALL_BEFORE)
-@each("prefetch", ["implicit", "explicit", "asynchronous"])
-def test_a_stalled_stream_changes_no_bit(rank, where, prefetch):
+def check_training(rank, widths, where, prefetch):
     def program(rank):
-        model = stack(rank, WIDTHS, mp_policy=BF16)
+        model = stack(rank, widths, mp_policy=BF16)
         layers = list(model)
         model._set_unshard_async_op(prefetch == "asynchronous")
         for index, layer in enumerate(layers if prefetch != "implicit" else []):
@@ -57,14 +55,25 @@ def test_a_stalled_stream_changes_no_bit(rank, where, prefetch):
 
 
 @on_ranks(2)
+@each("where", STALL_BEFORE)
+@each("prefetch", ["implicit", "explicit", "asynchronous"])
+def test_a_stalled_stream_changes_no_bit(rank, where, prefetch):
+    # Only the race detector finds a missing wait among short kernels.
+    check_training(rank, (NARROW if VIRTUAL else WIDE,) * 6, where, prefetch)
+
+
+@on_ranks(2)
+@each("prefetch", ["implicit"], slow=["explicit", "asynchronous"])
+def test_training_on_the_copy_engines(rank, prefetch):
+    check_training(rank, (WIDE,) * 4, "reduce_scatter", prefetch)
+
+
+@on_ranks(2)
 def test_large_gathers_launch_no_kernel_of_ours(rank):
-    model = train(rank, stack(rank, WIDTHS, mp_policy=BF16))
-    inputs = torch.ones(5, WIDTHS[0], device=rank.device)
-    activities = [torch.profiler.ProfilerActivity.CUDA]
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=activities) as profile, torch.no_grad():
+    model = stack(rank, (WIDE,) * 3, mp_policy=BF16)
+    inputs = torch.ones(5, WIDE, device=rank.device)
+    with torch.no_grad():
         model(inputs)
-        torch.cuda.synchronize()
-    names = [event.name for event in profile.events()]
-    assert sum("Memcpy" in name for name in names) >= len(model), set(names)
-    assert not any("fsdpCollective" in name for name in names), set(names)
+        with device_work() as work:
+            model(inputs)
+    assert work.copies >= len(model) and work.our_kernel == 0, work

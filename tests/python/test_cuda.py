@@ -16,16 +16,17 @@ from harness.calls import (
     check_group_works,
 )
 from harness.data import assert_same
+from harness.gpus import device_work
 
 pytestmark = pytest.mark.cuda_only
 
 MIB = 2**20
-SMALL, LARGE = 4096, 24 * MIB  # elements: one kernel, and in fp32 copy engines
+SMALL, LARGE = 4096, 4 * MIB  # elements: one kernel, and in fp32 on two ranks copy engines
 
 
 def stall():
     """Delays the current stream, so that a missing dependency on it gives a wrong value."""
-    torch.cuda._sleep(200_000_000)
+    torch.cuda._sleep(100_000_000)
 
 
 @on_ranks(2, paths=OUR_PATHS)
@@ -63,9 +64,10 @@ def test_a_call_follows_the_current_stream_and_the_stream_follows_it(rank, async
         assert_same(call.outputs[0], call.expected[0])
 
 
-@on_ranks(2, 3, paths=OUR_PATHS)
-@each("count", [SMALL, LARGE // 4])
+@on_ranks(2, slow=[3], paths=OUR_PATHS)
+@each("count", [SMALL, LARGE])
 def test_two_streams_on_one_group(rank, count):
+    count = count // 2 * rank.size
     # As in FSDP2. Each rank delays another stream, yet all must run the calls in issue order.
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
     calls = [SHARDED[turn % 2](rank, Entry((count,)), seed=turn) for turn in range(6)]
@@ -123,8 +125,12 @@ def test_a_freed_block_is_not_reused_while_a_stream_still_writes_it(rank):
     assert (second == 2).all()
 
 
-@on_ranks(2, 4, paths=OUR_PATHS, seconds=180)
-@each("dtypes", [(torch.float32,), (torch.bfloat16, torch.float32), (torch.float, torch.bfloat16)])
+@on_ranks(2, slow=[4], paths=OUR_PATHS, seconds=180)
+@each(
+    "dtypes",
+    [(torch.bfloat16, torch.float32)],
+    slow=[(torch.float,), (torch.float, torch.bfloat16)],
+)
 def test_large_messages(rank, dtypes):
     # At least 64 MiB even in bf16, in several rounds, with a short last shard.
     entry = Entry((32 * MIB + 4099,), *dtypes, scale=0.3)
@@ -132,11 +138,11 @@ def test_large_messages(rank, dtypes):
     AllGather(rank, entry).check()
 
 
-@on_ranks(2, 4, paths=["direct"], seconds=180)
+@on_ranks(2, slow=[4], paths=["direct"], seconds=180)
 @each("in_place", [False, True])
 def test_large_registered_messages(rank, in_place):
     padding = rank.empty((1 + MIB * rank.index,))  # so that offsets differ between ranks
-    entry = Entry((LARGE,), in_place=in_place)
+    entry = Entry((LARGE * rank.size,), in_place=in_place)
     gather, scatter = AllGather(rank, entry), ReduceScatter(rank, entry)
     fb.register(gather.inputs[0], gather.outputs[0], scatter.inputs[0])
     del padding
@@ -196,9 +202,7 @@ def test_copy_engines_take_large_transfers_and_one_kernel_small_ones(rank, colle
     for count, by_copy_engine in [(SMALL, False), (LARGE, True)]:
         call = collective(rank, Entry((count,)))
         call.check()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with device_work() as work:
             call.issue()
-            torch.cuda.synchronize()
-        names = [event.name for event in profile.events()]
-        assert any("Memcpy" in name for name in names) == by_copy_engine, names
-        assert by_copy_engine or sum("fsdpCollective" in name for name in names) == 1, names
+        assert (work.copies > 0) == by_copy_engine, work
+        assert by_copy_engine or work.our_kernel == 1, work

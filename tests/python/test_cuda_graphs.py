@@ -14,7 +14,7 @@ pytestmark = pytest.mark.cuda_only
 SMALL, LARGE = 4099, 6 * 2**20  # eagerly, the second may take copy engines
 
 
-@on_ranks(1, 2, 3, paths=OUR_PATHS)
+@on_ranks(1, 2, slow=[3], paths=OUR_PATHS)
 @each("async_op", [False, True])
 def test_replays_among_eager_calls(rank, async_op):
     check_group_works(rank)

@@ -14,22 +14,28 @@ ALL_PATHS = (*OUR_PATHS, "stock")
 SMALL_STAGING = 64 * 1024
 
 
-def each(name, values):
-    """`pytest.mark.parametrize` for one argument, with ids that show the values."""
-    return pytest.mark.parametrize(name, list(values), ids=_label)
+def each(name, values, slow=()):
+    """`pytest.mark.parametrize` for one argument, with ids that show the values.
+
+    The values in `slow` only repeat a kind of case, so CI leaves them out.
+    """
+    repeats = [pytest.param(value, marks=pytest.mark.slow) for value in slow]
+    return pytest.mark.parametrize(name, [*values, *repeats], ids=_label)
 
 
 def _label(value):
     return getattr(value, "__name__", str(value)).replace("torch.", "").replace(" ", "")
 
 
-def on_ranks(*sizes, paths=None, options=None, fresh=False, seconds=90, **setup):
+def on_ranks(*sizes, slow=(), paths=None, options=None, fresh=False, seconds=90, **setup):
     """Runs the test's body on every rank, once for each world size and each of `paths`.
 
+    CI leaves out the world sizes in `slow`.
     `options` are those of the group that the body gets. A test that is `fresh`, or that gives any
     field of `processes.Setup`, has processes of its own; all others share theirs.
     """
     worlds = [pytest.param(size, None, id=f"W{size}") for size in sizes]
+    worlds += [pytest.param(size, None, id=f"W{size}", marks=pytest.mark.slow) for size in slow]
     return _in_worlds(worlds, paths, options, fresh, seconds, setup)
 
 

@@ -1,34 +1,21 @@
 // Replaces ATen's CUDA kernels by its CPU kernels, run in stream order on the same memory.
 // Allocation, views, streams, events and autograd's threads remain torch's own CUDA code. A queued
 // operator does not keep its tensors alive, so a missing wait or record_stream is a race.
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/ops/copy_native.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <malloc.h>
 #include <torch/library.h>
 
 #include <set>
 #include <shared_mutex>
 
-#include "tests/virtual_gpu/aten/tensors.hpp"
+#include "tests/virtual_gpu/aten/rehearsal.hpp"
 
 namespace vgpu::aten {
 namespace {
-
-using torch::jit::Stack;
-
-// Below autograd, autocast and Python's modes, which have all seen the CUDA operator.
-struct Plain {
-  c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set,
-                                        c10::default_excluded_set |
-                                            c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                            c10::python_ks};
-  c10::AutoGradMode noGrad{false};
-};
 
 // Operators hold it while they run. The exit takes it for good, before torch's objects go.
 std::shared_mutex& running() {
@@ -56,32 +43,6 @@ bool overwrites(const c10::FunctionSchema& schema, const c10::Argument& argument
       "aten::_foreach_zero_", "aten::normal_", "aten::uniform_"};
   return argument.is_out() || setters.contains(schema.name());
 }
-
-// An operator with its arguments as they were when it was called.
-struct Invocation {
-  Stack run(Stack stack) const {
-    const Plain plain;
-    if (random) {
-      // A function of the CUDA generator's state alone, so saving and restoring that works.
-      const auto& [index, state] = *random;
-      const uint64_t seed = state.captured_ ? *state.seed_.ptr : state.seed_.val;
-      const uint64_t offset =
-          state.captured_ ? *state.offset_.ptr + state.offset_intragraph_ : state.offset_.val;
-      stack[index] = at::detail::createCPUGenerator(
-          ((seed * 0x9e3779b97f4a7c15 + offset) * 0xbf58476d1ce4e5b9) >> 32);
-    }
-    op.callBoxed(&stack);
-    return stack;
-  }
-
-  bool declareOn(Execution& execution) const { return declare(execution, ranges, label); }
-
-  c10::OperatorHandle op;
-  std::string label{};
-  Stack arguments{};
-  std::vector<Range> ranges{};
-  std::optional<std::pair<size_t, at::PhiloxCudaState>> random{};
-};
 
 class Emulation {
  public:
@@ -211,18 +172,13 @@ class Emulation {
     return copy;
   }
 
-  // The stream is busy, so the results' shapes come from a run on made-up data.
   Stack runLater() {
     Stack results(schema_.returns().size());
     const bool hasOutArguments = std::ranges::any_of(schema_.arguments(), &c10::Argument::is_out);
     if (hasOutArguments || !std::ranges::all_of(schema_.returns(), writes)) {
-      std::map<void*, Tensor> standIns;
-      try {
-        results = rehearse(0, standIns);
-      } catch (const c10::Error&) {
-        results = rehearse(1, standIns);  // zero is no divisor, and no probability
-      }
-      if (resizeOutArguments(standIns)) return Emulation(invocation_->op, given_).runLater();
+      const auto rehearsal = rehearse(*invocation_, given_);
+      if (resizeWritten(*rehearsal)) return Emulation(invocation_->op, given_).runLater();
+      results = rehearsal->results;
     }
     std::vector<Tensor> outputs;
     Stack returned = allocateLike(results, outputs);
@@ -237,36 +193,11 @@ class Emulation {
     return returned;
   }
 
-  Stack rehearse(int filling, std::map<void*, Tensor>& standIns) const {
+  bool resizeWritten(const Rehearsal& rehearsal) const {
     const Plain plain;
-    Stack stack = invocation_->arguments;
-    for (size_t index = 0; index < stack.size(); ++index) {
-      const auto originals = tensorsIn(given_[index]);
-      size_t next = 0;
-      stack[index] = mapTensors(stack[index], [&](const Tensor& alias) {
-        const Tensor& original = originals[next++];
-        if (!original.is_cuda()) return alias;
-        Tensor standIn = at::empty_strided(alias.sizes(), alias.strides(), alias.options());
-        memset(standIn.storage().mutable_data(), 0, standIn.storage().nbytes());
-        if (filling != 0) standIn.fill_(filling);
-        return standIns[original.unsafeGetTensorImpl()] = standIn;
-      });
-    }
-    Invocation rehearsal{invocation_->op};
-    if (invocation_->random) rehearsal.random = {invocation_->random->first, {0, uint64_t{0}}};
-    return rehearsal.run(std::move(stack));
-  }
-
-  bool resizeOutArguments(const std::map<void*, Tensor>& standIns) const {
-    const Plain plain;
-    bool resized = false;
-    for (const Tensor& tensor : written_) {
-      const auto sizes = standIns.at(tensor.unsafeGetTensorImpl()).sizes();
-      if (tensor.sizes() == sizes) continue;
-      tensor.resize_(sizes);
-      resized = true;
-    }
-    return resized;
+    const auto tensors = tensorsIn(given_);
+    for (const auto& [position, sizes] : rehearsal.resized) tensors[position].resize_(sizes);
+    return !rehearsal.resized.empty();
   }
 
   static std::vector<Tensor> newTensorsIn(const c10::FunctionSchema& schema, const Stack& results) {
@@ -345,6 +276,9 @@ void emulate(const c10::OperatorHandle& op, Stack* stack) {
   static std::once_flag first;
   std::call_once(first, [] {
     watchAllocator();
+    // Results pass through the CPU's memory. Keeping that spares most page faults.
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, 1 << 29);
     std::atexit([] { running().lock(); });
   });
   try {
