@@ -22,8 +22,8 @@ add_library(virtual_driver SHARED
   driver/allocations.cpp driver/collective.cpp driver/copies.cpp driver/counts.cpp
   driver/devices.cpp driver/kernels.cpp driver/lookup.cpp driver/memory.cpp driver/nvml.cpp
   driver/process.cpp driver/streams.cpp driver/virtual_memory.cpp
-  nccl/collectives.cpp nccl/communicator.cpp nccl/group.cpp nccl/mesh.cpp nccl/reduction.cpp
-  nccl/unsupported.cpp)
+  nccl/collectives.cpp nccl/communicator.cpp nccl/group.cpp nccl/memory.cpp nccl/mesh.cpp
+  nccl/reduction.cpp nccl/unsupported.cpp)
 target_link_libraries(virtual_driver PRIVATE virtual_gpu_model ${CMAKE_DL_LIBS})
 target_include_directories(virtual_driver PUBLIC "${PROJECT_SOURCE_DIR}")
 target_include_directories(virtual_driver SYSTEM

@@ -5,6 +5,7 @@
 #include "backend/activations/fingerprint.hpp"
 #include "tests/virtual_gpu/driver/collective.hpp"
 #include "tests/virtual_gpu/driver/memory.hpp"
+#include "tests/virtual_gpu/nccl/memory.hpp"
 
 using namespace vgpu;
 
@@ -51,6 +52,22 @@ Operation spin(const Launch& launch) {
           /*waits=*/true};
 }
 
+// With which torch 2.11's symmetric memory finds the peers' parts of an NCCL window.
+Operation listPeerPointers(const Launch& launch) {
+  std::vector<void*> pointers(launch.argument<int>(3));
+  for (int peer = 0; peer < std::ssize(pointers); ++peer) {
+    pointers[peer] =
+        nccl::peerPointer(launch.argument<ncclWindow_t>(0), launch.argument<size_t>(1), peer);
+  }
+  return {
+      "build_ptr_dev", Engine::Kernel, [to = launch.argument<void**>(2), pointers](Execution& run) {
+        if (declare(run,
+                    {{static_cast<void*>(to), std::span(pointers).size_bytes(), Access::Write}})) {
+          std::ranges::copy(pointers, to);
+        }
+      }};
+}
+
 Operation operationOf(std::string_view name, const Launch& launch) {
   const auto is = [&](const char* part) { return name.find(part) != std::string_view::npos; };
   if (is("fsdpCollective")) {
@@ -59,6 +76,7 @@ Operation operationOf(std::string_view name, const Launch& launch) {
   if (is("fsdpUpload")) return upload(launch);
   if (is("fsdpDigest")) return digest(launch);
   if (is("spin_kernel")) return spin(launch);
+  if (is("build_ptr_devEP17ncclWindow_vidmemmPPvi")) return listPeerPointers(launch);
   throw Refusal(Error::NotSupported, "the virtual GPU cannot run " + std::string(name));
 }
 

@@ -25,14 +25,9 @@ void end(ncclComm& comm) {
   if (!comm.gpu.fault.raised()) comm.latest->synchronize();
   // As in NCCL, which cannot end a communicator while a graph holds one of its calls.
   while (comm.graphToken.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  comm.windows.clear();
   comm.mesh.close();
   comm.destroyed = true;
-}
-
-void checkDriver(CUresult result) {
-  const char* text = nullptr;
-  cuGetErrorString(result, &text);
-  demand(result == CUDA_SUCCESS, text, ncclUnhandledCudaError);
 }
 
 }  // namespace
@@ -162,62 +157,4 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataTyp
 
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
   return call([&] { demand(ncclComm::checked(comm).factors.erase(op) == 1, "no such operator"); });
-}
-
-ncclResult_t ncclCommRegister(ncclComm_t comm, void* data, size_t, void** handle) {
-  return call([&] {
-    ncclComm::checked(comm);
-    *handle = data;
-  });
-}
-
-ncclResult_t ncclCommDeregister(ncclComm_t comm, void*) {
-  return call([&] { ncclComm::checked(comm); });
-}
-
-ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* data, size_t bytes, ncclWindow_t* window,
-                                    int) {
-  return call([&] {
-    const auto region = regionAt(data);
-    demand(region && region->kind == Region::Kind::Mapped,
-           "a window needs memory from ncclMemAlloc or from cuMemCreate");
-    demand(reinterpret_cast<uintptr_t>(data) % NCCL_WIN_REQUIRED_ALIGNMENT == 0,
-           "a window must be aligned to 4096 bytes");
-    ncclComm::checked(comm).mesh.allGather(Channel::Bootstrap, bytes);  // it is collective
-    *window = static_cast<ncclWindow_t>(data);
-  });
-}
-
-ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t) {
-  return call([&] { ncclComm::checked(comm); });
-}
-
-ncclResult_t ncclMemAlloc(void** data, size_t bytes) {
-  return call([&] {
-    bytes = (bytes + kGranule - 1) / kGranule * kGranule;
-    CUmemAllocationProp properties{};
-    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, currentGpu().settings.ordinal};
-    const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    CUmemGenericAllocationHandle handle = 0;
-    CUdeviceptr address = 0;
-    checkDriver(cuMemCreate(&handle, bytes, &properties, 0));
-    checkDriver(cuMemAddressReserve(&address, bytes, 0, 0, 0));
-    checkDriver(cuMemMap(address, bytes, 0, handle, 0));
-    checkDriver(cuMemSetAccess(address, bytes, &access, 1));
-    checkDriver(cuMemRelease(handle));
-    *data = pointerOf(address);
-  });
-}
-
-ncclResult_t ncclMemFree(void* data) {
-  return call([&] {
-    const auto address = reinterpret_cast<CUdeviceptr>(data);
-    size_t bytes = 0;
-    currentGpu().synchronize();
-    checkDriver(cuMemGetAddressRange(nullptr, &bytes, address));
-    checkDriver(cuMemUnmap(address, bytes));
-    checkDriver(cuMemAddressFree(address, bytes));
-  });
 }

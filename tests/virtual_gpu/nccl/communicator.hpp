@@ -44,6 +44,7 @@ struct ncclComm {
   const std::shared_ptr<int> graphToken = std::make_shared<int>();
   std::vector<size_t> hosts;  // by rank
   std::map<int, vgpu::nccl::Factor> factors;
+  std::map<ncclWindow_t, std::shared_ptr<ncclWindow_vidmem>> windows;
   int nextOperator = ncclNumOps;
   int splits = 0;
   std::atomic<bool> destroyed{false};
