@@ -7,6 +7,7 @@ HAS_GPU := $(findstring GPU 0,$(shell nvidia-smi -L 2>/dev/null))
 ARCHS ?= $(if $(HAS_GPU),native,90)
 CMAKE_DEFINES ?=
 PYTEST_ARGS ?= -m "not slow"
+CUDA_TESTS ?= -m "(cuda_only or both_devices) and not slow"
 TRIALS ?= 1000
 SEED ?= 0
 RESULTS ?= build/gpu-check
@@ -21,8 +22,8 @@ OWN_TORCH := $(or $(filter %-gpu,$(MAKECMDGOALS)),$(and \
 	$(HAS_GPU),$(filter demo-cuda gpu-check,$(MAKECMDGOALS)),$(CAN_BUILD)))
 export PATH := $(if $(OWN_TORCH),,$(BIN):)$(PATH)
 
-.PHONY: demo bench test test-python test-cpp test-full test-host-only lint format install clean
-.PHONY: chaos soak bench-host install-gpu test-gpu memcheck-gpu bench-gpu
+.PHONY: demo bench test test-python test-cuda test-cpp test-full test-host-only lint format install
+.PHONY: clean chaos soak bench-host install-gpu test-gpu memcheck-gpu bench-gpu
 .PHONY: demo-cuda gpu-check bench-nodes test-install newest-venv
 
 demo: install
@@ -43,7 +44,7 @@ bench-host: install
 bench-nodes: install
 	$(BIN)/python benchmarks/nodes.py
 
-test: test-cpp test-python
+test: test-cpp test-python test-cuda
 
 $(VENV)/ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -63,6 +64,11 @@ $(VENV)/wrappers: requirements-wrappers.txt $(VENV)/ready
 
 test-python: install $(VENV)/wrappers
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-cuda: install $(VENV)/wrappers
+	if [ "$$($(BIN)/python -c "from fsdp_backend import _C; print(_C.built_with_cuda)")" = False ]; \
+	then echo "The virtual GPUs are skipped: they need nvcc and a CUDA build of torch."; \
+	else tests/virtual_gpu/run $(BIN)/python -m pytest --device=cuda $(CUDA_TESTS); fi
 
 chaos: install
 	PYTHONPATH=tests/python $(BIN)/python -m chaos --trials $(TRIALS) --seed $(SEED) \
@@ -84,9 +90,9 @@ sanitize-%: $(VENV)/ready
 
 # Adds what is too slow for CI: huge tensors, every architecture, other builds, the newest torch.
 test-full: test-cpp
-	$(MAKE) test-python ARCHS="80-real;90-real;100" PYTEST_ARGS=
+	$(MAKE) test-python test-cuda ARCHS="80-real;90-real;100" PYTEST_ARGS= CUDA_TESTS=
 	$(MAKE) test-host-only
-	$(MAKE) test-python VENV=.venv-newest TORCH=torch PYTEST_ARGS=
+	$(MAKE) test-python test-cuda VENV=.venv-newest TORCH=torch PYTEST_ARGS=
 
 # A wheel with neither CUDA nor UCX, in an environment that borrows the other's packages.
 # The tests in nodes/ expect the `network` path, which needs UCX.
@@ -157,7 +163,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/cmake -S . -B build/lint -G Ninja --log-level=WARNING -DFSDP_TESTS=ON \
-		-DFSDP_BENCHMARKS=ON \
+		-DFSDP_BENCHMARKS=ON -DFSDP_VIRTUAL_GPU=ON \
 		-DCMAKE_CUDA_ARCHITECTURES=90 -DPython_EXECUTABLE=$(BIN)/python
 	@units=$$(grep -o '/[^" ]*/Unity/[^" ]*\.cxx' build/lint/compile_commands.json | grep "^$(CURDIR)/" | sort -u); \
 	{ echo $$units; for file in $(filter %.cpp,$(TIDY_FILES)); do \
