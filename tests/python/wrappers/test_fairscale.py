@@ -2,40 +2,61 @@
 
 from unittest import mock
 
+import pytest
 import torch
 
 import fsdp_backend as fb
 from harness import each, on_ranks
-from harness.data import assert_same
+from harness.data import assert_all_same, assert_same
 from wrappers import toy
-from wrappers.no_gpu import cuda_or_host
 
 pytestmark = toy.needs("fairscale")
 
 
-@on_ranks(2, 3)
-@each("flatten", [True, False])
-def test_fsdp(rank, flatten):
+def train(rank, backend, **arguments):
     from fairscale.nn import FullyShardedDataParallel
 
     # It reduces on a group of its own, from another stream than it gathers.
-    gathering, reducing = rank.in_new_group().group, rank.in_new_group().group
-
-    def shard(module):
-        return FullyShardedDataParallel(
-            module, gathering, reducing, flatten_parameters=flatten, compute_device=rank.device
-        )
-
-    with cuda_or_host(rank), mock.patch("torch.cuda.is_available", return_value=True):
-        model = toy.Toy().to(rank.device)
-        model.blocks = torch.nn.Sequential(*map(shard, model.blocks))
-        model = shard(model)
-        toy.train(rank, model, toy.sgd(model.parameters()))
-        toy.assert_trained_as_one(rank, model)
-    toy.assert_paths(fb.report(gathering), all_gather="staged")
-    toy.assert_paths(fb.report(reducing), reduce_scatter="staged")
+    groups = [torch.distributed.new_group(backend=backend) for _ in range(2)]
+    model = toy.Toy().to("cpu" if arguments.get("move_params_to_cpu") else rank.device)
+    blocks = (FullyShardedDataParallel(block, *groups, **arguments) for block in model.blocks)
+    model.blocks = torch.nn.Sequential(*blocks)
+    model = FullyShardedDataParallel(model, *groups, **arguments)
+    toy.train(rank, model, toy.sgd(model.parameters()))
+    if backend == "fsdp":
+        toy.assert_paths(fb.report(groups[0]), all_gather="staged")
+        toy.assert_paths(fb.report(groups[1]), reduce_scatter="staged")
+    return model
 
 
+@pytest.mark.cuda_only
+@on_ranks(2, fresh=True)
+def test_fsdp(rank):
+    toy.assert_trained_as_one(rank, train(rank, "fsdp"))
+
+
+@pytest.mark.slow
+@pytest.mark.cuda_only
+@on_ranks(3, fresh=True)
+def test_fsdp_with_a_call_for_each_parameter(rank):
+    toy.assert_trained_as_one(rank, train(rank, "fsdp", flatten_parameters=False, bucket_cap_mb=0))
+
+
+@pytest.mark.slow
+@pytest.mark.cuda_only
+@on_ranks(2, fresh=True)
+@each("offload", [False, True])
+def test_fsdp_in_mixed_precision_has_nccls_bits(rank, offload):
+    arguments = {
+        "mixed_precision": True,
+        "fp32_reduce_scatter": True,
+        "move_params_to_cpu": offload,
+    }
+    ours, nccls = (train(rank, backend, **arguments) for backend in ("fsdp", "nccl"))
+    assert_all_same(*([each.detach() for each in model.parameters()] for model in (ours, nccls)))
+
+
+@pytest.mark.both_devices
 @on_ranks(2, 3)
 @each("as_lists", [False, True])
 def test_bucketer(rank, as_lists):

@@ -1,8 +1,6 @@
 """Accelerate and Transformers' Trainer, each making its own group."""
 
-import contextlib
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -18,20 +16,6 @@ from wrappers.launching import act_as_torchrun
 pytestmark = toy.needs("accelerate")
 
 
-@contextlib.contextmanager
-def multi_gpu(rank):
-    """Accelerate shards only on accelerators, so on the host it is told that it has some."""
-    from accelerate import DistributedType, PartialState
-
-    on_host = mock.patch.multiple(
-        PartialState,
-        _prepare_backend=lambda _, cpu, sagemaker, backend: (backend, DistributedType.MULTI_GPU),
-        set_device=lambda state: setattr(state, "device", rank.device),
-    )
-    with contextlib.nullcontext() if rank.on_cuda else on_host:
-        yield
-
-
 def train_with(accelerator, rank):
     model = toy.Toy()
     model, optimizer = accelerator.prepare(model, toy.sgd(model.parameters()))
@@ -42,23 +26,24 @@ def train_with(accelerator, rank):
     toy.assert_trained_as_one(rank, model)
 
 
-@on_ranks(2, backend=None)
+@pytest.mark.cuda_only
+@on_ranks(2, backend=None, seconds=180)
 def test_accelerate_shards_by_name(rank):
     from accelerate import Accelerator, FullyShardedDataParallelPlugin, InitProcessGroupKwargs
 
     act_as_torchrun(rank)
-    with multi_gpu(rank):
-        plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2,
-            auto_wrap_policy="transformer_based_wrap",
-            transformer_cls_names_to_wrap=["Block"],
-        )
-        handlers = [InitProcessGroupKwargs(backend="fsdp")]
-        train_with(Accelerator(fsdp_plugin=plugin, kwargs_handlers=handlers), rank)
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        auto_wrap_policy="transformer_based_wrap",
+        transformer_cls_names_to_wrap=["Block"],
+    )
+    handlers = [InitProcessGroupKwargs(backend="fsdp")]
+    train_with(Accelerator(fsdp_plugin=plugin, kwargs_handlers=handlers), rank)
     toy.assert_paths(fb.report(), all_gather="direct", reduce_scatter="staged")
 
 
-@on_ranks(2, backend=None)
+@pytest.mark.both_devices
+@on_ranks(2, backend=None, seconds=180)
 def test_accelerate_replicates_under_the_launcher(rank):
     from accelerate import Accelerator
 
@@ -71,7 +56,13 @@ def test_accelerate_replicates_under_the_launcher(rank):
 
 @toy.needs("transformers")
 @on_ranks(2, backend=None, seconds=180)
-@pytest.mark.parametrize("sharded", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "sharded",
+    [
+        pytest.param(True, marks=pytest.mark.cuda_only),
+        pytest.param(False, marks=[pytest.mark.both_devices, pytest.mark.slow]),
+    ],
+)
 def test_trainer(rank, sharded):
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
@@ -86,23 +77,22 @@ def test_trainer(rank, sharded):
     by_name = {"ddp_backend": "fsdp", "fsdp": True, "fsdp_config": {"version": 2}}
     if not sharded:
         substitute()
-    with multi_gpu(rank) if sharded else contextlib.nullcontext():
-        arguments = TrainingArguments(
-            rank.process.folder / "trainer",
-            **(by_name if sharded else {"use_cpu": not rank.on_cuda}),
-            per_device_train_batch_size=3,
-            max_steps=toy.STEPS,
-            optim="sgd",
-            learning_rate=0.5,
-            lr_scheduler_type="constant",
-            max_grad_norm=0.5,
-            save_strategy="no",
-            disable_tqdm=True,
-        )
-        rows = [{"input_ids": row, "labels": row} for row in tokens]
-        trainer = Trainer(model, arguments, train_dataset=rows)
-        trainer.train()
-        weights = trainer.accelerator.get_state_dict(trainer.model)
+    arguments = TrainingArguments(
+        rank.process.folder / "trainer",
+        **(by_name if sharded else {"use_cpu": not rank.on_cuda}),
+        per_device_train_batch_size=3,
+        max_steps=toy.STEPS,
+        optim="sgd",
+        learning_rate=0.5,
+        lr_scheduler_type="constant",
+        max_grad_norm=0.5,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    rows = [{"input_ids": row, "labels": row} for row in tokens]
+    trainer = Trainer(model, arguments, train_dataset=rows)
+    trainer.train()
+    weights = trainer.accelerator.get_state_dict(trainer.model)
 
     optimizer, tokens = torch.optim.SGD(reference.parameters(), lr=0.5), tokens.to(rank.device)
     for _ in range(toy.STEPS):

@@ -61,6 +61,7 @@ def fit(rank, strategy):
     return reports[0]
 
 
+@pytest.mark.both_devices
 @on_ranks(2, backend=None, seconds=180)
 def test_fsdp2(rank):
     from lightning.pytorch.strategies import ModelParallelStrategy
@@ -70,7 +71,7 @@ def test_fsdp2(rank):
     toy.assert_paths(report, all_gather="direct", reduce_scatter="staged")
 
 
-@pytest.mark.slow
+@pytest.mark.both_devices
 @on_ranks(2, backend=None, seconds=180)
 def test_ddp(rank):
     from lightning.pytorch.strategies import DDPStrategy

@@ -1,6 +1,6 @@
 """Both versions of Megatron-FSDP."""
 
-from unittest import mock
+import sys
 
 import pytest
 import torch
@@ -9,24 +9,35 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import fsdp_backend as fb
 from harness import each, on_ranks
+from harness.data import assert_same
+from harness.processes import describe
 from wrappers import toy
-from wrappers.no_gpu import cuda_or_host
 from wrappers.test_nccl import allocator_on_nccl, with_nccl_windows
 
-pytestmark = toy.needs("megatron_fsdp")
+pytestmark = [toy.needs("megatron_fsdp"), pytest.mark.cuda_only]
+SLOW = pytest.mark.slow
 
 
-def train_first_version(rank, **flags):
-    from megatron_fsdp import fully_shard_model, fully_shard_optimizer
+def standalone(hidden="megatron"):
+    """The package takes Megatron Core's configuration if it can, and that of 0.16 is too old."""
+    sys.modules[hidden] = None
+    import megatron_fsdp
 
-    mesh = init_device_mesh(
-        rank.device.type,
+    return megatron_fsdp
+
+
+def mesh_on(rank, backend="fsdp"):
+    return init_device_mesh(
+        "cuda",
         (rank.size, 1),
         mesh_dim_names=("dp", "tp"),
-        backend_override={"dp": "fsdp"},  # a group of its own, whose report starts empty
+        backend_override={"dp": backend},  # a group of its own, whose report starts empty
     )
-    model = fully_shard_model(
-        toy.Toy(),
+
+
+def train_first_version(rank, package, mesh, dtype=torch.float32, racy=False, **flags):
+    model = package.fully_shard_model(
+        toy.Toy().to(dtype),
         mesh,
         dp_shard_dim="dp",
         tp_dim="tp",
@@ -35,45 +46,62 @@ def train_first_version(rank, **flags):
         device=rank.device,
         **flags,
     )
-    toy.train(rank, model, fully_shard_optimizer(toy.sgd(model.parameters())))
+    if (flags.get("fsdp_double_buffer") or flags.get("nccl_ub")) and not racy:
+        model.suggested_RS_queue_capacity = 0  # see the test of its race
+    toy.train(rank, model, package.fully_shard_optimizer(toy.sgd(model.parameters())))
+    return model
+
+
+def check_first_version(rank, package, **flags):
+    mesh = mesh_on(rank)
+    model = train_first_version(rank, package, mesh, **flags)
     report = fb.report(mesh.get_group("dp"))
     toy.assert_trained_as_one(rank, model)
     return report
 
 
-def train_second_version(rank, **flags):
-    from megatron_fsdp.experimental import Flat, Placements, fully_shard, fully_shard_optimizer
-
-    group = rank.in_new_group().group
-    mesh = dist.DeviceMesh.from_group(group, rank.device.type, mesh_dim_names=(group.group_name,))
-    model = toy.Toy().to(rank.device)
-    for module in (*model.blocks, model):
-        fully_shard(module, mesh, Placements([0], [Flat()], [Flat()], [Flat()]), **flags)
-    optimizer = toy.sgd(model.parameters())
-    fully_shard_optimizer(optimizer)
-    toy.train(rank, model, optimizer)
-    toy.assert_trained_as_one(rank, model)
-    return fb.report(group)
-
-
-@on_ranks(2, 3)
+@on_ranks(2)
 @pytest.mark.parametrize(
     ("flag", "value"),
     [
         ("zero_dp_strategy", "optim_grads_params"),
-        ("zero_dp_strategy", "optim_grads"),
-        ("zero_dp_strategy", "optim"),
-        ("average_in_collective", True),  # in the place of PREMUL_SUM
         ("fsdp_double_buffer", True),
+        pytest.param("zero_dp_strategy", "optim_grads", marks=SLOW),
+        pytest.param("zero_dp_strategy", "optim", marks=SLOW),
+        pytest.param("average_in_collective", True, marks=SLOW),  # in the place of PREMUL_SUM
     ],
 )
 def test_first_version(rank, flag, value):
-    with cuda_or_host(rank):
-        report = train_first_version(rank, **{flag: value})
+    report = check_first_version(rank, standalone(), **{flag: value})
     toy.assert_paths(report, all_gather="staged", reduce_scatter="staged")
 
 
-def assert_units_are_direct(report):
+@on_ranks(2)
+def test_first_version_in_mixed_precision_has_nccls_bits(rank):
+    package = standalone()
+    policy = package.MixedPrecisionPolicy(torch.float32, torch.float32, torch.float32)
+    meshes = [mesh_on(rank, backend) for backend in ("fsdp", "nccl")]
+    models = [
+        train_first_version(rank, package, mesh, torch.bfloat16, mixed_precision_policy=policy)
+        for mesh in meshes
+    ]
+    for ours, nccls in zip(*(model.parameters() for model in models), strict=True):
+        assert_same(ours.detach().to_local(), nccls.detach().to_local())
+    report = fb.report(meshes[0].get_group("dp"))
+    toy.assert_paths(report, all_gather="staged", reduce_scatter="staged")
+
+
+@toy.needs("megatron")
+@on_ranks(2, fresh=True, seconds=180)  # its buffers are global
+@each("symmetric", [True, pytest.param(False, marks=SLOW)])
+def test_first_version_with_user_buffers(rank, symmetric):
+    from megatron.core import nccl_allocator
+
+    nccl_allocator._allocator = allocator_on_nccl()
+    package = standalone(hidden="megatron.core.distributed.distributed_data_parallel_config")
+    report = check_first_version(
+        rank, package, nccl_ub=True, disable_symmetric_registration=not symmetric
+    )
     calls = {
         op: {path: counts["calls"] for path, counts in report["paths"][op].items()}
         for op in ("all_gather", "reduce_scatter")
@@ -85,46 +113,53 @@ def assert_units_are_direct(report):
     assert not report["fallbacks"], report
 
 
-@pytest.mark.cuda_only
-@toy.needs("megatron")
-@on_ranks(2, fresh=True)  # its buffers are global
-@each("symmetric", [True, False])
-def test_first_version_with_user_buffers(rank, symmetric):
-    from megatron.core import nccl_allocator
-
-    nccl_allocator._allocator = allocator_on_nccl()
-    report = train_first_version(rank, nccl_ub=True, disable_symmetric_registration=not symmetric)
-    assert_units_are_direct(report)
+def _train_with_double_buffers_on_nccl(rank):
+    train_first_version(
+        rank, standalone(), mesh_on(rank, "nccl"), racy=True, fsdp_double_buffer=True
+    )
 
 
-@pytest.mark.host_only("replays the test above")
-@on_ranks(2, fresh=True)
-def test_first_version_with_user_buffers_on_the_host(rank):
-    from megatron_fsdp import param_and_grad_buffer
-
-    def symmetric_empty(*size, dtype, device, **_):
-        with mock.patch("torch.empty", ordinary_empty):
-            return fb.empty(*size, dtype=dtype, device=device)
-
-    ordinary_empty = torch.empty
-    allocator = mock.Mock(nccl_mem=lambda *_, **__: mock.patch("torch.empty", symmetric_empty))
-    with (
-        cuda_or_host(rank),
-        mock.patch.multiple(
-            param_and_grad_buffer, nccl_allocator=allocator, NCCL_ALLOCATOR="MCORE"
-        ),
-    ):
-        assert_units_are_direct(train_first_version(rank, nccl_ub=True))
+@SLOW
+@pytest.mark.virtual_gpu_only
+def test_its_double_buffers_race_on_nccl_too(launcher):
+    """It frees a gradient buffer after a wait by the reducing stream, not by the computing one."""
+    with launcher.fresh(2, backend="nccl") as ranks:
+        outcomes = ranks.attempt(_train_with_double_buffers_on_nccl, grace=3)
+    assert "race: no stream order" in describe(outcomes)
 
 
-@on_ranks(2, 3)
+def check_second_version(rank, **flags):
+    standalone()
+    from megatron_fsdp.experimental import Flat, Placements, fully_shard, fully_shard_optimizer
+
+    group = rank.in_new_group().group
+    mesh = dist.DeviceMesh.from_group(group, "cuda", mesh_dim_names=(group.group_name,))
+    model = toy.Toy().to(rank.device)
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh, Placements([0], [Flat()], [Flat()], [Flat()]), **flags)
+    optimizer = toy.sgd(model.parameters())
+    fully_shard_optimizer(optimizer)
+    toy.train(rank, model, optimizer)
+    toy.assert_trained_as_one(rank, model)
+    toy.assert_paths(fb.report(group), all_gather="staged", reduce_scatter="staged")
+
+
+@on_ranks(2)
 def test_second_version(rank):
-    with cuda_or_host(rank):
-        report = train_second_version(rank)
-    toy.assert_paths(report, all_gather="staged", reduce_scatter="staged")
+    check_second_version(rank)
 
 
 @with_nccl_windows
 def test_second_version_with_symmetric_memory(rank):
-    report = train_second_version(rank, use_symm_mem=True)
-    toy.assert_paths(report, all_gather="staged", reduce_scatter="staged")
+    check_second_version(rank, use_symm_mem=True)
+
+
+@SLOW
+@on_ranks(3)
+@each("version", [1, 2])
+def test_on_a_number_of_ranks_that_divides_inexactly(rank, version):
+    if version == 2:
+        check_second_version(rank)
+    else:
+        report = check_first_version(rank, standalone())
+        toy.assert_paths(report, all_gather="staged", reduce_scatter="staged")

@@ -23,7 +23,9 @@ def with_nccl_windows(body):
 
 @functools.cache
 def _nccl_callbacks():
-    nccl, pointer, size = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p, ctypes.c_size_t
+    # Found among the process's symbols, as by a linked library, so that a preloaded NCCL answers.
+    ctypes.CDLL("libnccl.so.2", ctypes.RTLD_GLOBAL)
+    nccl, pointer, size = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t
 
     @ctypes.CFUNCTYPE(pointer, size, ctypes.c_int, pointer)
     def allocate(count, device, stream):
@@ -60,7 +62,8 @@ def assert_reduces(rank, buffer, path):
 def test_torchs_symmetric_memory(rank, flavour):
     import torch.distributed._symmetric_memory as symmetric
 
-    symmetric.set_backend(flavour)
+    if symmetric.get_backend(rank.device) != flavour:  # torch refuses to set its default
+        symmetric.set_backend(flavour)
     for member in (rank.within(dist.group.WORLD), rank.in_new_group()):
         name = member.group.group_name
         buffer = symmetric.empty(4096, device=rank.device).fill_(rank.index + 1)

@@ -32,7 +32,7 @@ def run(pytestconfig, tmp_path):
 @pytest.mark.parametrize(
     "command",
     [
-        pytest.param([PROGRAM.name], id="script"),
+        pytest.param([PROGRAM.name], id="script", marks=pytest.mark.both_devices),
         pytest.param(["-m", PROGRAM.stem], id="module", marks=SLOW),
         pytest.param(["--run-path", PROGRAM.name], id="run-path", marks=SLOW),
         pytest.param(
@@ -113,6 +113,7 @@ def assert_ours(rank, group, name):
     assert_same(shard, sum(inputs)[member.index])
 
 
+@pytest.mark.both_devices
 @on_ranks(4, backend=None)
 def test_every_way_to_make_a_group(rank):
     substitute()

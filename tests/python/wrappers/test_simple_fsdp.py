@@ -16,7 +16,12 @@ NO_GRAPH_CACHE = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_C
 
 @on_ranks(2, seconds=240, env=NO_GRAPH_CACHE)
 @pytest.mark.parametrize(
-    "compiler", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+    "compiler",
+    [
+        pytest.param(None, marks=pytest.mark.both_devices),
+        pytest.param("aot_eager", marks=pytest.mark.both_devices),
+        pytest.param("inductor", marks=pytest.mark.slow),
+    ],
 )
 def test_simple_fsdp(rank, compiler):
     try:

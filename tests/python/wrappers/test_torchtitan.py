@@ -1,40 +1,26 @@
 """torchtitan's Trainer, which chooses NCCL itself: as it is, and then as under our launcher."""
 
 import dataclasses
-import importlib
-from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FSDPModule
+from torch.nn.attention import SDPBackend
 
 import fsdp_backend as fb
 from fsdp_backend._substitution import substitute
 from harness import on_ranks
-from harness.data import values
+from harness.data import assert_all_same, values
 from wrappers import toy
 from wrappers.launching import act_as_torchrun
 
-pytestmark = toy.needs("torchtitan")
+pytestmark = [toy.needs("torchtitan"), pytest.mark.cuda_only]
 VOCABULARY, LENGTH, LAYERS = 64, 16, 4
-
-
-def use_the_host():
-    """torchtitan has no CPU mode, but asks its device for little beyond memory statistics."""
-    host = mock.Mock()
-    host.get_device_properties().total_memory = 1
-    host.get_device_name.return_value = "CPU"
-    host.memory_stats.return_value = {}
-    host.current_device.return_value = 0
-    importlib.import_module("torchao")  # which must not see the patch
-    with mock.patch.multiple(
-        torch._utils, _get_available_device_type=lambda: "cpu", _get_device_module=lambda _: host
-    ):
-        importlib.import_module("torchtitan.tools.utils")
 
 
 def register_tiny_llama():
     from torchtitan.models import llama3
+    from torchtitan.models.attention import ScaledDotProductAttentionWrapper
     from torchtitan.protocols.train_spec import register_train_spec
 
     def batches(dp_rank, **_):
@@ -42,6 +28,8 @@ def register_tiny_llama():
             tokens = values((2, LENGTH + 1), torch.int64, (step, dp_rank)) % VOCABULARY
             yield {"input": tokens[:, :-1]}, tokens[:, 1:]
 
+    # The fused kernels' gradients differ from run to run.
+    ScaledDotProductAttentionWrapper.sdpa_backends = [SDPBackend.MATH]
     sizes = {"dim": 32, "n_layers": LAYERS, "n_heads": 2, "vocab_size": VOCABULARY}
     spec = dataclasses.replace(
         llama3.get_train_spec(),
@@ -53,7 +41,7 @@ def register_tiny_llama():
     register_train_spec("tiny", spec)
 
 
-def train(rank, on_gloo=False):
+def train(rank):
     """With its default precision: bf16 parameters, and gradients reduced in fp32."""
     from torchtitan.config import JobConfig
     from torchtitan.train import Trainer
@@ -65,27 +53,28 @@ def train(rank, on_gloo=False):
     config.training.local_batch_size = 2
     config.lr_scheduler.warmup_steps = 1
     config.debug.seed = 0
+    config.training.max_norm = 1e9  # clipping would hide gradients that are wrong by a factor
     act_as_torchrun(rank)
     trainer = Trainer(config)
-    for module in trainer.model_parts[0].modules():
-        if on_gloo and isinstance(module, FSDPModule):  # Gloo has no PREMUL_SUM
-            module.set_force_sum_reduction_for_comms(True)
     trainer.train()
     trainer.close()
-    return [parameter.detach().to_local() for parameter in trainer.model_parts[0].parameters()]
+    parameters = list(trainer.model_parts[0].parameters())
+    return [each.detach().to_local() for each in parameters], [
+        each.grad.to_local() for each in parameters
+    ]
 
 
 @on_ranks(2, backend=None, seconds=180)
-def test_trains_as_on_the_stock_backend_with_half_the_bytes(rank):
-    if not rank.on_cuda:
-        use_the_host()
+def test_trains_as_on_nccl_with_half_the_bytes(rank):
     register_tiny_llama()
-    expected = train(rank, on_gloo=not rank.on_cuda)
+    expected_shards, expected_gradients = train(rank)
     dist.destroy_process_group()
 
     substitute()
-    shards = train(rank)
-    torch.testing.assert_close(shards, expected)
+    shards, gradients = train(rank)
+    # A sum of two terms has one order.
+    assert_all_same(shards, expected_shards, "the parameters")
+    assert_all_same(gradients, expected_gradients, "the last step's gradients")
 
     (report,) = (
         report

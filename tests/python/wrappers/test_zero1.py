@@ -19,7 +19,9 @@ FROZEN, UNUSED = 1, 4
 
 
 @on_ranks(1, 2, 3)
-@pytest.mark.parametrize(("cap", "buckets"), [(2**20, 1), (200, 3), (0, 5)])
+@pytest.mark.parametrize(
+    ("cap", "buckets"), [(2**20, 1), pytest.param(200, 3, marks=pytest.mark.both_devices), (0, 5)]
+)
 def test_gives_the_bits_of_unsharded_mixed_precision(rank, cap, buckets):
     starts = [rank.common(shape, torch.bfloat16, shape).to(rank.device) for shape in SHAPES]
     parameters = [torch.nn.Parameter(start.clone(), i != FROZEN) for i, start in enumerate(starts)]

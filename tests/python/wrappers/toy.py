@@ -36,7 +36,7 @@ class Toy(nn.Module):
         self.head = nn.Linear(WIDTH, 5)
 
     def forward(self, x):
-        return self.head(self.blocks(x))
+        return self.head(self.blocks(x.to(self.head.weight.dtype)))
 
 
 def batch(step, rank_index):
