@@ -16,6 +16,7 @@ def run_by(compiler, function):
     )
 
 
+@pytest.mark.both_devices
 @on_ranks(3)
 @each("compiler", [None, "aot_eager"])
 @each("dim", [0, 1])

@@ -80,6 +80,7 @@ def test_fsdp1_with_hybrid_sharding(rank, strategy):
     check_fsdp1(rank, Flat(strategy=strategy, use_orig_params=strategy in RESHARDING))
 
 
+@pytest.mark.both_devices
 @on_ranks(3)
 def test_fsdp1_with_bf16_reduction_accumulation_and_clipping(rank):
     dtypes = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.bfloat16}
@@ -130,6 +131,7 @@ class ZeroRedundancy(Replicated):
         )
 
 
+@pytest.mark.both_devices
 @on_ranks(3)
 @each(
     "arguments",

@@ -51,6 +51,7 @@ class HybridWithOneAllReduce(Hybrid):
         return context
 
 
+@pytest.mark.both_devices
 @on_ranks(4, backend=None)
 def test_hybrid_sharding(rank):
     recipe = Hybrid()
@@ -75,6 +76,7 @@ class TensorParallel(Recipe):
         return self.shard(model, data)
 
 
+@pytest.mark.both_devices
 @on_ranks(4, backend=None)
 @each("precision", [pytest.param("fp32", marks=pytest.mark.slow), "bf16"])
 def test_with_tensor_parallelism(rank, precision):
@@ -122,6 +124,7 @@ class Pipelined(Recipe):
         return losses
 
 
+@pytest.mark.both_devices
 @on_ranks(4, backend=None)
 @each("schedule", [Schedule1F1B, pytest.param(ScheduleGPipe, marks=pytest.mark.slow)])
 def test_with_a_pipeline_schedule(rank, schedule):
