@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 
 import torch
+import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
-from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.checkpoint import CheckpointError, CheckpointFunction
 
 _HERE = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -31,6 +32,11 @@ class CallSite:
 
     def __str__(self) -> str:
         return "{}:{}".format(*self.lines[0]) if self.lines else "a line inside torch"
+
+
+def error_at(op: object, site: CallSite, what: str) -> CheckpointError:
+    where = f" on rank {dist.get_rank()}" if dist.is_initialized() else ""
+    return CheckpointError(f"fsdp: checkpoint_context{where}: {op} at {site} {what}")
 
 
 def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:

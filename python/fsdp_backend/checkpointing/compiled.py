@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from torch import fx
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -14,6 +14,9 @@ from torch.utils.checkpoint import (
 
 from fsdp_backend.checkpointing import operators
 
+# What raw Triton kernels, and custom operators that write to their arguments, become in a graph.
+_KERNEL_WRAPPERS = ("triton_kernel_wrapper", "auto_functionalized")
+
 
 def _traced_nodes() -> list[fx.Node]:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
@@ -22,15 +25,33 @@ def _traced_nodes() -> list[fx.Node]:
     return [] if mode is None else list(mode.tracer.graph.nodes)
 
 
+def _is_bits_of_floats(node: fx.Node) -> bool:
+    """An integer view. The partitioner recomputes a view whatever its tag, so its users get it."""
+    source = node
+    while getattr(source.target, "is_view", False):
+        source = source.all_input_nodes[0]
+    viewed, view = (operators.tensors_in(each.meta.get("val")) for each in (source, node))
+    return any(map(operators.holds_integers, view)) and not any(
+        map(operators.holds_integers, viewed)
+    )
+
+
 def _must_save(node: fx.Node, saved: set[fx.Node]) -> bool:
-    op = node.target
+    op, result = node.target, node.meta.get("val")
+    if isinstance(op, HigherOrderOperator):
+        makes_integers = any(map(operators.holds_integers, operators.tensors_in(result)))
+        return makes_integers and op.name().startswith(_KERNEL_WRAPPERS)
     if not isinstance(op, OpOverload):
         return op is operator.getitem and node.args[0] in saved
     if operators.is_wait(op):  # else the backward graph would wait, if it ever runs
         return saved.issuperset(node.all_input_nodes)
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
-    return operators.is_saved_collective(op, args) or operators.is_decision(
-        op, args, kwargs, node.meta.get("val")
+    # Roundings of any size: a comparison would fail whenever the two passes are fused differently.
+    return (
+        operators.is_saved_collective(op, args)
+        or operators.is_decision(op, args, kwargs, result)
+        or bool(operators.rounded_by(op, args, kwargs, result))
+        or (operators.reads_values(op) and any(map(_is_bits_of_floats, node.all_input_nodes)))
     )
 
 

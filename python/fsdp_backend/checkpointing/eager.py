@@ -4,19 +4,30 @@ torch's selective checkpointing cannot serve here. It knows only returned values
 collective lacks, pairs calls by count, and allows one backward pass.
 """
 
+import contextlib
+import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import CheckpointError
 
 from fsdp_backend.checkpointing import operators
-from fsdp_backend.checkpointing.call_sites import CallSite, Stack, current_stack, find_call_site
+from fsdp_backend.checkpointing.call_sites import (
+    CallSite,
+    Stack,
+    current_stack,
+    error_at,
+    find_call_site,
+)
+from fsdp_backend.checkpointing.guard import Guard, Records
 from fsdp_backend.checkpointing.operators import tensors_in, written_by
 from fsdp_backend.checkpointing.results import SavedCall
 
@@ -44,9 +55,39 @@ def _describe(args: Any, kwargs: Kwargs) -> str:
     return ", ".join(shapes + splits)
 
 
-def _error(op: OpOverload, site: CallSite, what: str) -> CheckpointError:
-    where = f" on rank {dist.get_rank()}" if dist.is_initialized() else ""
-    return CheckpointError(f"fsdp: checkpoint_context{where}: {op} at {site} {what}")
+class _PythonReads(TorchFunctionMode):
+    def __init__(self, guard: Guard) -> None:
+        super().__init__()
+        self._guard = guard
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is Tensor.tolist or func is Tensor.numpy or func is Tensor.__array__:
+            return self._guard.read_in_python(
+                lambda tensor: func(tensor, *args[1:], **kwargs), func.__name__, args[0]
+            )
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _guarding_saved_tensors(guard: Guard) -> Iterator[None]:
+    """Stands in for the checkpoint's own hook, with the attributes by which torch knows that."""
+    if (hooks := torch._C._autograd._top_saved_tensors_default_hooks(True)) is None:
+        yield
+        return
+    pack, unpack = hooks
+    guard_in_use = weakref.proxy(guard)  # the graph keeps its hooks
+
+    @functools.wraps(pack)
+    def guarded(tensor: Tensor) -> Any:
+        return pack(guard_in_use.to_save(tensor))
+
+    _our_checkpoints.add(guarded)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(guarded, unpack):
+            yield
+    finally:
+        guarded.__dict__.clear()
 
 
 class _Pass(TorchDispatchMode):
@@ -57,16 +98,23 @@ class _Pass(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, calls: list[SavedCall]) -> None:
+    def __init__(self, calls: list[SavedCall], records: Records) -> None:
         super().__init__()
-        self._calls = calls
+        self._calls, self._records = calls, records
         self._outside: Stack = frozenset()
 
     def __enter__(self) -> Any:
         self._outside = current_stack()
-        if (checkpoint := _innermost_checkpoint()) is not None:
-            _our_checkpoints.add(checkpoint)
+        self._guard = Guard(self._records, self._outside, isinstance(self, _Recomputation))
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(_guarding_saved_tensors(self._guard))
+            hooks.enter_context(_PythonReads(self._guard))
+            self._hooks = hooks.pop_all()
         return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._hooks.close()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -75,6 +123,13 @@ class _Pass(TorchDispatchMode):
             return op(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # DTensor and the like come back as calls on plain tensors
+        with torch._C.DisableTorchFunction():
+            args, kwargs = self._guard.before(op, args, kwargs)
+            result = self._run(op, args, kwargs)
+            self._guard.note_made(op, args, kwargs, result)
+        return result
+
+    def _run(self, op: OpOverload, args: Any, kwargs: Kwargs) -> Any:
         if operators.is_saved_collective(op, args) and (site := find_call_site(self._outside)):
             return self._communicate(op, site, args, kwargs)
         # A decision runs in both passes, so that it draws the same amount of random numbers.
@@ -82,12 +137,14 @@ class _Pass(TorchDispatchMode):
         if operators.is_wait(op):
             self._waited_for(tensors_in(args))
         elif op is torch.ops.aten.lift_fresh.default:
-            if operators.holds_indices(result) and (site := find_call_site(self._outside)):
+            if operators.holds_integers(result) and (site := find_call_site(self._outside)):
                 self._made_from_python(op, site, result)
         elif operators.is_decision(op, args, kwargs, result) and (
             site := find_call_site(self._outside)
         ):
             return self._decide(op, site, args, kwargs, result)
+        else:
+            self._guard.after(op, args, kwargs, result)
         return result
 
     def _communicate(self, op: OpOverload, site: CallSite, args: Any, kwargs: Kwargs) -> Any:
@@ -104,8 +161,8 @@ class _Pass(TorchDispatchMode):
 
 
 class _Forward(_Pass):
-    def __init__(self, calls: list[SavedCall]) -> None:
-        super().__init__(calls)
+    def __init__(self, calls: list[SavedCall], records: Records) -> None:
+        super().__init__(calls, records)
         self._inside_other_checkpoint = _in_other_checkpoint()
         self._in_flight: dict[SavedCall, tuple[Any, list[torch.Tensor]]] = {}
 
@@ -148,15 +205,13 @@ class _Forward(_Pass):
 
     def _decide(self, op: OpOverload, site: CallSite, args: Any, kwargs: Kwargs, made: Any) -> Any:
         if self._inside_other_checkpoint or site.in_reentrant_checkpoint or _in_other_checkpoint():
-            raise _error(
+            raise error_at(
                 op,
                 site,
                 "is also inside a checkpoint that would decide it anew. Give each of the nested "
                 "checkpoints use_reentrant=False and context_fn=checkpoint_context.",
             )
-        if any(tensor.is_cpu for tensor in tensors_in(made)):
-            for device in {tensor.device for tensor in tensors_in(args) if tensor.is_cuda}:
-                torch.cuda.current_stream(device).synchronize()  # it may be a non-blocking copy
+        operators.await_copies_to_host(args, tensors_in(made))
         self._add(op, site, args, kwargs).keep(made, written_by(op, args, kwargs))
         return made
 
@@ -165,8 +220,8 @@ class _Forward(_Pass):
 
 
 class _Recomputation(_Pass):
-    def __init__(self, calls: list[SavedCall]) -> None:
-        super().__init__(calls)
+    def __init__(self, calls: list[SavedCall], records: Records) -> None:
+        super().__init__(calls, records)
         self._next = 0
         self._works: list[dist.Work] = []
 
@@ -186,14 +241,14 @@ class _Recomputation(_Pass):
     def _communicate(self, op: OpOverload, site: CallSite, args: Any, kwargs: Kwargs) -> Any:
         call = self._find(op, site)
         if call is None:
-            raise _error(
+            raise error_at(
                 op,
                 site,
                 "runs in recomputation, but the forward pass made no such call at this point. "
                 "Both passes must reach each collective and routing decision by the same lines.",
             )
         if (arguments := _describe(args, kwargs)) != call.arguments:
-            raise _error(
+            raise error_at(
                 op,
                 site,
                 f"got ({call.arguments}) in the forward pass, but ({arguments}) in recomputation. "
@@ -208,7 +263,7 @@ class _Recomputation(_Pass):
         """Replaying these would not be enough: Python has acted on its own copy of them."""
         call = self._find(op, site)
         if call is not None and not indices.is_meta and not torch.equal(indices, call.result):
-            raise _error(
+            raise error_at(
                 op,
                 site,
                 "makes a tensor from Python or NumPy integers that differ from the forward "
@@ -218,4 +273,5 @@ class _Recomputation(_Pass):
 
 def replaying_contexts() -> tuple[TorchDispatchMode, TorchDispatchMode]:
     calls: list[SavedCall] = []  # freed with the contexts, which the autograd graph owns
-    return _Forward(calls), _Recomputation(calls)
+    records: Records = {}
+    return _Forward(calls, records), _Recomputation(calls, records)

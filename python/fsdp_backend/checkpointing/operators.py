@@ -3,6 +3,8 @@
 A decision is a step from floating-point numbers, or from chance, to indices, masks or Python
 values. Counts, splits and permutations follow from decisions in exact arithmetic, so they come out
 the same again, whether or not the dispatcher sees how they are read.
+
+A rounding is such a step too, but may as well belong to a quantizer or a pooling as to a router.
 """
 
 import functools
@@ -10,10 +12,12 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 # 8-bit integers are left out: they hold quantized values and raw bytes.
 _INDEX_DTYPES = {torch.bool, torch.int16, torch.int32, torch.int64}
+_INTEGER_DTYPES = _INDEX_DTYPES | {
+    *(torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+}
 
 
 def _names(text: str) -> frozenset[str]:
@@ -41,10 +45,19 @@ _SELECTIONS = _names(
 # These can give a floating-point mask: comparisons do in place.
 _STEPS = _names("eq ne lt le gt ge sign sgn heaviside")
 _READS = _names("local_scalar_dense equal allclose is_nonzero")
-_ALLOCATIONS = _names(
-    "empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones "
-    "new_full"
+# Floating-point results that jump. So does `div` with a `rounding_mode`.
+_ROUNDINGS = _names(
+    "round floor ceil trunc fix frac fmod remainder floor_divide copysign threshold hardshrink "
+    "histc histogram"
 )
+# These declare themselves quantizers, and their observers are meant to change between the passes.
+_FAKE_QUANTIZERS = ("fake_quantize", "fused_moving_avg_obs_fq")
+_UNINITIALIZED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_ALLOCATIONS = _UNINITIALIZED | _names(
+    "zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full"
+)
+_BOOKKEEPING = _names("record_stream is_pinned is_same_size is_set_to set resize resize_as")
+_SLICINGS = _names("select slice roll split_with_sizes")
 
 
 @functools.cache
@@ -53,11 +66,53 @@ def _name(op: OpOverload) -> str:
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    """Of an operator's arguments or results. It runs for every call, so pytree is too slow."""
+    if isinstance(values, torch.Tensor):
+        return [values]
+    if isinstance(values, dict):
+        values = list(values.values())
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in tensors_in(value)]
+    return []
 
 
 def holds_indices(tensor: torch.Tensor) -> bool:
     return tensor.dtype in _INDEX_DTYPES
+
+
+def holds_integers(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _INTEGER_DTYPES
+
+
+def is_allocation(op: OpOverload) -> bool:
+    return op.namespace == "aten" and _name(op) in _ALLOCATIONS
+
+
+def leaves_uninitialized(op: OpOverload) -> bool:
+    return _name(op) in _UNINITIALIZED
+
+
+@functools.cache
+def reads_values(op: OpOverload) -> bool:
+    """A collective does not count, as its tensors may still be in flight."""
+    if op.is_view or op.namespace in _COLLECTIVES or is_allocation(op):
+        return False
+    return _name(op) not in _BOOKKEEPING
+
+
+def selects_by_number(op: OpOverload, args: Any, outputs: list[torch.Tensor]) -> bool:
+    """Whether Python integers among the arguments could say where a token goes."""
+    if op.namespace == "aten" and _name(op) in _SLICINGS and args[0].requires_grad:
+        return True
+    computes = reads_values(op) or is_allocation(op)
+    return computes and any(map(holds_indices, outputs))
+
+
+def await_copies_to_host(args: Any, results: list[torch.Tensor]) -> None:
+    """A result on the host may be that of a non-blocking copy."""
+    if any(tensor.is_cpu for tensor in results):
+        for device in {tensor.device for tensor in tensors_in(args) if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
 
 
 def is_wait(op: OpOverload) -> bool:
@@ -101,7 +156,29 @@ def is_decision(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) 
         decides = name in _STEPS or name in _READS or (bool(indices) and all(indices))
         # Dropout draws with one probability, and a router with a tensor of them.
         decides |= name == "bernoulli" and op._overloadname not in ("float", "p")
-    return decides and (
-        torch.Tag.nondeterministic_seeded in op.tags
-        or any(tensor.is_floating_point() for tensor in tensors_in((args, kwargs)))
-    )
+    return decides and (_is_random(op) or _takes_floats(args, kwargs))
+
+
+def rounded_by(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> list[Any]:
+    """The results of a call that is no decision which a small change of its input can make jump."""
+    name = _name(op)
+    if not reads_values(op) or name.startswith(_FAKE_QUANTIZERS):
+        return []
+    results = tensors_in(result) + written_by(op, args, kwargs)
+    results = list({id(tensor): tensor for tensor in results}.values())
+    integers = list(filter(holds_integers, results))
+    if op.namespace != "aten":
+        return integers  # it may have a state of its own
+    if name not in _ROUNDINGS and kwargs.get("rounding_mode") is None:
+        # Beside values, other integers are a mask of dropout, a seed or a workspace.
+        chooses = len(integers) == len(results) or "max_pool" in name or name == "frexp"
+        results = integers if chooses else []
+    return results if results and (_is_random(op) or _takes_floats(args, kwargs)) else []
+
+
+def _is_random(op: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _takes_floats(args: Any, kwargs: dict[str, Any]) -> bool:
+    return any(t.is_floating_point() or t.is_complex() for t in tensors_in((args, kwargs)))
