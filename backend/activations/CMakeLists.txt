@@ -1,7 +1,7 @@
 target_sources(fsdp_c10d PRIVATE
   agreement.cpp host_keeper.cpp host_pool.cpp keeper.cpp keepers.cpp mailbox.cpp pace.cpp parcel.cpp
-  pending_digest.cpp replica_keeper.cpp replica_shards.cpp saved.cpp shard_memory.cpp stash.cpp
-  streams.cpp)
+  pending_digest.cpp replica_keeper.cpp replica_shards.cpp saved.cpp shard_memory.cpp source.cpp
+  stash.cpp streams.cpp)
 
 # Apart, so that nvcc gets neither PyTorch's flags nor its precompiled headers.
 add_library(fsdp_fingerprint STATIC)

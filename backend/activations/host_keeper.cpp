@@ -95,7 +95,7 @@ void HostKeeper::sendWaiting(Visit visit) {
   visitWaiting(visit, [&](const StashPtr& stash) {
     // One copy may queue behind another, so that the link does not idle between saves.
     if (!budget_ && linkFreeAt_ > progress_ + reach() / 2) return Verdict::Stop;
-    if (!stash->isSoleOwner()) return Verdict::Skip;
+    if (!stash->isSettled()) return Verdict::Skip;
     add(stash, Guard::Source);
     return Verdict::Taken;
   });
@@ -107,7 +107,10 @@ void HostKeeper::onScatter(const std::vector<StashPtr>& stashes) {
   sendBundle(Guard::Source);
   releaseUpTo(progress_);
   const Guard guard = latestCopy_.passed() ? Guard::Allocator : Guard::Clone;
-  for (const StashPtr& stash : stashes) add(stash, guard);
+  for (const StashPtr& stash : stashes) {
+    stash->digest = stash->takeDigest();
+    add(stash, guard);
+  }
   sendBundle(guard);
 }
 

@@ -96,6 +96,11 @@ std::vector<std::unique_ptr<Saved>> Keeper::scatter(const std::vector<Candidate>
       saved.push_back(std::make_unique<Saved>(candidate, shared_from_this()));
       continue;
     }
+    // The receive may still be pending, so there may be nothing to take a snapshot of yet.
+    if (isReceiveBuffer(candidate.tensor.storage())) {
+      saved.push_back(save(candidate, budget));
+      continue;
+    }
     const Turn turn(*this);
     const auto [stash, isNew] = stashFor(candidate.tensor, Stash::Meaning::Snapshot, open);
     if (isNew) stashes.push_back(stash);
@@ -172,7 +177,9 @@ Stash::Contents Keeper::load(Stash& stash, int64_t position) {
   // This one goes first, but the next should not wait for the compute stream to get it.
   if (stash.needsParcel() && stash.parcel->isWanted()) stash.parcel->fetch();
   prefetch(position);
-  return stash.contents();
+  Stash::Contents contents = stash.contents();
+  stash.checkSnapshot(contents);
+  return contents;
 }
 
 // Backward goes down the positions. What is within reach is fetched in any case. What lies beyond

@@ -21,6 +21,8 @@ class PendingDigests {
   const Marker& ready() const { return ready_; }
   // Only once ready.
   std::span<const Digest> values() const;
+  // The same in host memory, for a stream that has waited for ready().
+  const at::Tensor& tensor() const { return values_; }
 
  private:
   at::Tensor values_;

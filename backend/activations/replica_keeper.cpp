@@ -1,6 +1,5 @@
 #include "backend/activations/replica_keeper.hpp"
 
-#include "backend/activations/pending_digest.hpp"
 #include "coalescing/step.hpp"
 #include "symm_mem/error.hpp"
 
@@ -28,7 +27,7 @@ void ReplicaKeeper::onBegin() {
 // Small ones are left for the end, since one that has gone by then would spoil its bundle.
 void ReplicaKeeper::onSave() {
   visitWaiting(Visit::Due, [&](const StashPtr& stash) {
-    if (stash->size() < kSmallBytes || !stash->isSoleOwner()) return Verdict::Skip;
+    if (stash->size() < kSmallBytes || !stash->isSettled()) return Verdict::Skip;
     offer(stash);
     return Verdict::Taken;
   });
@@ -41,7 +40,7 @@ void ReplicaKeeper::onScatter(const std::vector<StashPtr>& stashes) {
 
 void ReplicaKeeper::onEnd(bool patient) {
   visitWaiting(Visit::All, [&](const StashPtr& stash) {
-    if (patient) offer(stash);
+    if (patient && !stash->neverSettles()) offer(stash);
     return Verdict::Taken;
   });
   if (!agreement_) return;
@@ -59,9 +58,9 @@ void ReplicaKeeper::onEnd(bool patient) {
 
 void ReplicaKeeper::offer(const StashPtr& stash) {
   try {
+    stash->isProvisional = stash->awaitsWrites();
+    const PendingDigests digests = stash->digest.emplace(stash->takeDigest());
     if (!agreement_) throw Unavailable(whyUnavailable_);
-    const PendingDigests::Piece whole{stash->bytes(), 0};
-    const PendingDigests digests({&whole, 1}, stash->stream());
     scopeUsesGpu_ |= stash->device().is_cuda();
     largestTransfer_ = std::max(largestTransfer_, stash->size());
     Key key{scope_, {}, stash->size(), stash->device().is_cuda()};
@@ -91,6 +90,7 @@ bool ReplicaKeeper::advance(Agenda::Time now) {
   }
   bool any = false;
   while (toOffer_.run(now) || toAnswer_.run(now) || agreement_->poll()) any = true;
+  releaseSettled(now);
   return any;
 }
 

@@ -36,6 +36,8 @@ class ReplicaKeeper final : public Keeper, private Agreement::Listener {
   void onSave() override;
   void onScatter(const std::vector<StashPtr>& stashes) override;
   void onEnd(bool patient) override;
+  // Backward begins at the peak of memory, so the host waits for what it can free.
+  void onLapEnd() override { releaseSettled(kAllIsDue); }
   void onLoad() override { advance(kNothingIsDue); }
   void onTidy() override { advance(kNothingIsDue); }
 
@@ -50,14 +52,17 @@ class ReplicaKeeper final : public Keeper, private Agreement::Listener {
   Agenda::Time soon(int64_t scope) const { return {scope, progress_ + reach()}; }
   void answer(const Key& key, Offer& offer);
   void cutShard(const Key& key, Offer& offer, const std::vector<StashPtr>& stashes);
+  void releaseSettled(Agenda::Time now);
   void drop(const Key& key, Offer& offer);
   // Any thread may call it, without the lock.
   void dropAfter(const Key& key, const Marker& lastRead);
   ShardMemory& memoryOn(at::Device device);
 
   static constexpr Agenda::Time kNothingIsDue{0, 0};
+  static constexpr Agenda::Time kAllIsDue{std::numeric_limits<int64_t>::max(), 0};
   // Peers wait for our part of the protocol, so it has to go on.
   static constexpr const char* kNoMemory = "there is no memory for a fingerprint";
+  static constexpr const char* kChanged = "a tensor changed on some rank after it was saved";
 
   const Settings settings_;
   Rendezvous rendezvous_;
@@ -72,6 +77,9 @@ class ReplicaKeeper final : public Keeper, private Agreement::Listener {
   // Offers wait for the compute stream, and answers must not queue behind them.
   Agenda toOffer_;
   Agenda toAnswer_;
+  // Sharded while they awaited writes. Each keeps its source until that is seen to be unchanged.
+  std::vector<std::weak_ptr<Stash>> provisional_;
+  Agenda toRelease_;
   std::mutex dropMutex_;
   std::vector<std::pair<Key, Marker>> toDrop_;
   OnFork origin_;

@@ -105,7 +105,7 @@ void ReplicaKeeper::allAnswered(const Key& key, const std::vector<Shard>& shards
   try {
     Digest sum;
     for (const Shard& shard : shards) sum.add(shard.digest);
-    if (sum != key.digest) throw Unavailable("a tensor changed on some rank after it was saved");
+    if (sum != key.digest) throw Unavailable(kChanged);
 
     ShardMemory& memory = memoryOn(stashes[0]->device());
     const int64_t width = Parcel::rowBytes(stashes, rendezvous_.size());
@@ -117,11 +117,38 @@ void ReplicaKeeper::allAnswered(const Key& key, const std::vector<Shard>& shards
     }
     const auto parcel = std::make_shared<ShardParcel>(*this, key, stashes, std::move(addresses));
     adopt(parcel, stashes);
-    parcel->releaseSources();
+    for (const StashPtr& stash : stashes) {
+      stash->isProvisional ? provisional_.push_back(stash) : stash->release();
+    }
   } catch (const Unavailable& error) {
     ++fallbacks_[error.what()];
     drop(key, offer);
   }
+}
+
+// A pending receive, or a write through `.data`, may have come after the shards were cut.
+void ReplicaKeeper::releaseSettled(Agenda::Time now) {
+  std::erase_if(provisional_, [&](const std::weak_ptr<Stash>& weak) {
+    const StashPtr stash = weak.lock();
+    if (!stash) return true;
+    if (!stash->isIntact() || !stash->isSettled()) return false;
+    try {
+      const PendingDigests settled = stash->takeDigest();
+      toRelease_.add(settled.ready(), soon(scope_), [this, weak, settled] {
+        const StashPtr alive = weak.lock();
+        if (!alive || !alive->digest) return;
+        if (settled.values()[0] == alive->digest->values()[0]) return alive->release();
+        ++fallbacks_[kChanged];
+        alive->parcel.reset();
+      });
+    } catch (const Unavailable& error) {
+      ++fallbacks_[error.what()];
+    } catch (const c10::OutOfMemoryError&) {
+      ++fallbacks_[kNoMemory];
+    }
+    return true;
+  });
+  toRelease_.run(now);
 }
 
 void ReplicaKeeper::drop(const Key& key, Offer& offer) {

@@ -8,11 +8,11 @@ Stash::Stash(const at::Tensor& tensor, Meaning meaning, std::shared_ptr<Usage> u
     : usage_(std::move(usage)),
       meaning_(meaning),
       stream_(currentStreamOn(tensor.device())),
-      source_(tensor.storage()) {}
+      source_(Source::of(tensor.storage())) {}
 
 void Stash::cover(const at::Tensor& tensor) {
   // The memory may be another stream's, which knows neither of our copies nor that it goes early.
-  recordUse(source_, currentStreamOn(device()));
+  recordUse(source_->storage(), currentStreamOn(device()));
   begin_ = std::min(begin_, tensor.storage_offset() * tensor.element_size());
   end_ = std::max(
       end_, static_cast<int64_t>(at::detail::computeStorageNbytes(
@@ -20,16 +20,16 @@ void Stash::cover(const at::Tensor& tensor) {
   charge_ = Charge(usage_, &Usage::whole, size());
 }
 
-bool Stash::isSoleOwner() const {
-  // A storage that Python has once seen keeps its Python object, which holds a reference back.
-  const auto owners = source_.use_count();
-  return owners == 1 ||
-         (owners == 2 && source_.unsafeGetStorageImpl()->pyobj_slot()->has_unique_reference());
+PendingDigests Stash::takeDigest() const {
+  const PendingDigests::Piece whole{bytes(), 0};
+  return {{&whole, 1}, stream_};
 }
 
 void Stash::release() {
-  if (meaning_ == Meaning::Alias && !isSoleOwner()) released_ = source_.getWeakStorageImpl();
-  source_ = c10::Storage();
+  if (meaning_ == Meaning::Alias && !source_->isSoleOwner()) {
+    released_ = source_->storage().getWeakStorageImpl();
+  }
+  source_.reset();
   charge_ = Charge(usage_, &Usage::scattered, size());
 }
 
@@ -42,7 +42,7 @@ Stash::Contents Stash::contents() {
   if (source_) {
     TORCH_CHECK(meaning_ == Meaning::Alias || isIntact(),
                 "fsdp: the storage of a scattered tensor was resized while the handle needed it");
-    return {source_, 0};
+    return {source_->storage(), 0};
   }
   if (auto original = released_.lock()) return {c10::Storage(std::move(original)), 0};
 
@@ -58,6 +58,26 @@ Stash::Contents Stash::contents() {
     recordUse(storage, current);
   }
   return {std::move(storage), begin_ - lead()};
+}
+
+void Stash::checkSnapshot(const Contents& contents) const {
+  // Only a source that has stayed, or that a GPU has copied later, can have been written since.
+  if (meaning_ != Meaning::Snapshot || !digest || (!source_ && device().is_cpu())) return;
+  constexpr const char* kWritten =
+      "fsdp: a scattered tensor was written, through .data or by a raw kernel, before it had "
+      "moved. Scatter a clone of it instead";
+  const c10::Stream current = currentStreamOn(device());
+  const PendingDigests::Piece whole{bytesOf(contents.storage, begin_ - contents.shift, size()), 0};
+  digest->ready().blockStream(current);
+  const PendingDigests now({&whole, 1}, current);
+  if (device().is_cpu()) {
+    TORCH_CHECK(now.values()[0] == digest->values()[0], kWritten);
+    return;
+  }
+  const auto onGpu = [&](const PendingDigests& digests) {
+    return digests.tensor().to(device(), at::kLong, /*non_blocking=*/true);
+  };
+  at::_assert_async(onGpu(now).eq(onGpu(*digest)).all(), kWritten);
 }
 
 }  // namespace fsdp::activations

@@ -2,7 +2,8 @@
 // under its keeper's lock, and destroyed without it, on any thread.
 #pragma once
 
-#include "backend/activations/streams.hpp"
+#include "backend/activations/pending_digest.hpp"
+#include "backend/activations/source.hpp"
 #include "backend/activations/usage.hpp"
 
 namespace fsdp::activations {
@@ -11,9 +12,9 @@ class Parcel;
 
 class Stash {
  public:
-  // Which bytes a tensor should come back with, if its storage outlives the release.
+  // Which bytes a tensor should come back with, if its storage is written after the save.
   enum class Meaning : uint8_t {
-    Alias,     // that storage's, as with autograd's own saved tensors
+    Alias,     // the new ones, as with autograd's own saved tensors
     Snapshot,  // those that were saved
   };
   // The original storage's byte at `offset` is this one's at `offset - shift`.
@@ -37,20 +38,31 @@ class Stash {
   at::Device device() const { return stream_.device(); }
 
   // Whether the source is here, and has not been resized away.
-  bool isIntact() const { return source_ && static_cast<int64_t>(source_.nbytes()) >= end_; }
+  bool isIntact() const {
+    return source_ && static_cast<int64_t>(source_->storage().nbytes()) >= end_;
+  }
   // If so, nothing can change the source any more, and releasing it frees its memory.
-  bool isSoleOwner() const;
-  at::Tensor bytes() const { return bytesOf(source_, begin_, size()); }
+  bool isSettled() const { return source_->isSettled(); }
+  bool neverSettles() const { return source_->neverSettles(); }
+  // Whether a copy that is made now may miss a write that the tensor should come back with.
+  bool awaitsWrites() const { return meaning_ == Meaning::Alias && !isSettled(); }
+  at::Tensor bytes() const { return bytesOf(source_->storage(), begin_, size()); }
+  // Of the source as it is now. Throws Unavailable.
+  PendingDigests takeDigest() const;
   // Lets the source go. From now on the contents come from the parcel.
   void release();
 
   bool needsParcel() const;
   // Valid on the current stream.
   Contents contents();
+  // Raises if these are not a snapshot's bytes. A GPU asserts it, so that the host does not wait.
+  void checkSnapshot(const Contents& contents) const;
 
+  std::optional<PendingDigests> digest;  // from when the stash was given to its mode
   std::shared_ptr<Parcel> parcel;
-  int64_t column = 0;    // where its share of each of the parcel's rows starts
-  int64_t position = 0;  // the keeper's progress at its latest save
+  int64_t column = 0;          // where its share of each of the parcel's rows starts
+  int64_t position = 0;        // the keeper's progress at its latest save
+  bool isProvisional = false;  // whether `digest` was taken while it awaited writes
   bool wasLoaded = false;
   // Saved tensors that have been neither loaded nor dropped.
   std::atomic<int> awaited{0};
@@ -65,7 +77,7 @@ class Stash {
   int64_t end_ = 0;
   bool sealed_ = false;
   Charge charge_;
-  c10::Storage source_;
+  std::shared_ptr<const Source> source_;
   WeakStorage released_{c10::intrusive_ptr<c10::StorageImpl>()};
   WeakStorage restored_{c10::intrusive_ptr<c10::StorageImpl>()};
   c10::Storage restoredForAwaited_;
