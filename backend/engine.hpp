@@ -78,7 +78,10 @@ class Engine {
                                                const ChannelSettings& settings) = 0;
   virtual size_t openNetwork() = 0;
   virtual void closeNetwork() = 0;
+  // Returns what this rank found wrong, if anything.
   virtual std::string testChannel() = 0;
+  // Collective. Throws Unavailable on all ranks if no way of running calls passes its self-test.
+  virtual void runSelfTests() { requireSelfTest(); }
   virtual void runOnChannel(const Call& call, Finished finished) = 0;
   virtual size_t pair(const std::vector<PeerPools::Buffer>& buffers) = 0;
   // Compares them with the peers', for an all-to-all that has no channel to do so.
@@ -102,6 +105,9 @@ class Engine {
   // Makes the delegated call, and counts it.
   WorkPtr callStock(const Delegation& delegation, bool async);
   std::shared_ptr<Channel> sharedChannel();
+  // These two are collective, and throw Unavailable on all ranks alike.
+  void openChannelOn(Rendezvous& node);
+  void requireSelfTest();
   void closeChannel();
   // Runs `body` with this timeout in place of the group's.
   void withTimeout(std::chrono::milliseconds timeout, const std::function<void()>& body);

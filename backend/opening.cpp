@@ -45,22 +45,30 @@ void Engine::open() {
   group_.report.setNode(c10::DeviceTypeName(device_.type(), /*lower_case=*/true), node_.members);
   requireFitNodes();
 
-  const auto staging = static_cast<size_t>(group_.settings.stagingSize);
-  const auto openOn = [&](Rendezvous& node) {
-    auto opened = openChannel(node, {staging != 0 ? staging : limits_.defaultStagingBytes});
-    const std::lock_guard lock(channelMutex_);
-    channel_ = std::move(opened);
-    return std::string();
-  };
   size_t networkBytes = 0;
   if (spansNodes()) {
     Rendezvous& node = nodeRendezvous_.emplace(rendezvous_.among(node_.members));
-    rendezvous_.decide([&] { return openOn(node); });
+    rendezvous_.decide([&] {
+      openChannelOn(node);
+      return std::string();
+    });
     networkBytes = openNetwork();
   } else {
-    openOn(rendezvous_);
+    openChannelOn(rendezvous_);
   }
+  runSelfTests();
+  channel_->setPolicy(policyOf(group_.settings, spansNodes()));
+  group_.report.stagingBytes += channel_->stagingBytes() + networkBytes;
+}
 
+void Engine::openChannelOn(Rendezvous& node) {
+  const auto staging = static_cast<size_t>(group_.settings.stagingSize);
+  auto opened = openChannel(node, {staging != 0 ? staging : limits_.defaultStagingBytes});
+  const std::lock_guard lock(channelMutex_);
+  channel_ = std::move(opened);
+}
+
+void Engine::requireSelfTest() {
   rendezvous_.decide([&] {
     std::string fault;
     try {
@@ -71,8 +79,6 @@ void Engine::open() {
     if (!fault.empty()) throw Unavailable(fault);
     return fault;
   });
-  channel_->setPolicy(policyOf(group_.settings, spansNodes()));
-  group_.report.stagingBytes += channel_->stagingBytes() + networkBytes;
 }
 
 // Every rank comes to the same verdict.

@@ -21,7 +21,7 @@ void CudaEngine::requireNoFabric() const {
 
 size_t CudaEngine::openNetwork() {
   Device& device = gpuAt(device_.index()).device;
-  // NCCL's kernels wait for peers beside ours, so both must fit at once.
+  // NCCL's kernels wait for peers beside ours, so both should fit at once.
   channel().setSmLimit(std::min(group_.settings.smLimit, device.smCount() / 2));
 
   const Layout layout = learnLayout(*stock_, device_, node_.index, node_.count);
@@ -48,8 +48,8 @@ std::string CudaEngine::testNetwork() {
   return fault;
 }
 
-std::optional<std::string> CudaEngine::whyNotThis(const Request& request) {
-  if (!network_ || request.collective != Collective::ReduceScatter) return std::nullopt;
+std::optional<std::string> CudaEngine::whyNotAcrossNodes(const Request& request) const {
+  if (request.collective != Collective::ReduceScatter) return std::nullopt;
   // NCCL's MIN and MAX drop NaN, and it lacks some integer types. The stock path makes up for that.
   const auto holdsIntegers = [](const Item& item) {
     return at::isIntegralType(item.shard.scalar_type(), /*includeBool=*/true);

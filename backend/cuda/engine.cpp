@@ -18,9 +18,9 @@ namespace {
 
 // At eight ranks a round then moves 28 MiB, beside which its signals cost little.
 constexpr size_t kDefaultStagingBytes = size_t{64} << 20;
-// One for the kernel, and one for the copy engines, which the self-test gives less than usual.
-constexpr std::array<int64_t, 2> kSelfTestElements{1001, (1 << 15) + 1001};
-constexpr size_t kSelfTestCopyBytes = size_t{64} << 10;
+constexpr int64_t kKernelTestElements = 1001;
+// The driver may carry out a small copy by other means than a copy engine.
+constexpr int64_t kCopyEngineTestElements = (1 << 15) + 1001;
 // Bounds the checks that may wait for their turn, at twice this.
 constexpr uint64_t kSplitChecksBetweenWaits = 1024;
 constexpr const char* kFailed = "fsdp: the group has failed: ";
@@ -108,10 +108,16 @@ Attendance::IsOver CudaEngine::endOf(const Turn& turn) {
 }
 
 std::optional<std::string> CudaEngine::whyNotNow() {
+  if (hasOnlyCopyEngines() && isBeingCaptured()) return channel().whyOnlyOneForm();
   if ((hasTriedToOpen() && !network_) || !isBeingCaptured()) return std::nullopt;
   // Replays would share the rail's slots with eager calls, and nothing would watch them there.
   if (network_) return "a CUDA graph is being captured, and the group spans nodes";
   return "a CUDA graph is being captured before the group's first eager call";
+}
+
+std::optional<std::string> CudaEngine::whyNotThis(const Request& request) {
+  if (network_) return whyNotAcrossNodes(request);
+  return hasOnlyCopyEngines() ? whyNotByCopyEngines(request) : std::nullopt;
 }
 
 std::shared_ptr<Channel> CudaEngine::openChannel(Rendezvous& node,
@@ -141,16 +147,42 @@ void CudaEngine::meetInNccl() {
   await(stock_->allreduce(token, blocking<c10d::AllreduceOptions>()));
 }
 
+void CudaEngine::runSelfTests() {
+  // Only the kernel runs in a group of one, and in a node's part of a call across nodes.
+  if (network_ || group_.size == 1) return requireSelfTest();
+  const std::string kernelFault = faultOf(Form::Kernel);
+  const std::string copyFault = faultOf(Form::CopyEngines);
+  if (kernelFault.empty() && copyFault.empty()) return channel().restrictTo(std::nullopt);
+  if (!kernelFault.empty() && !copyFault.empty()) throw Unavailable(kernelFault);
+
+  const bool kernelWorks = kernelFault.empty();
+  const std::string reason = kernelWorks ? "copy engines are not used: " + copyFault
+                                         : "the collective kernel is not used: " + kernelFault;
+  if (group_.settings.strict || (!kernelWorks && group_.settings.path == PathChoice::Direct)) {
+    throw Unavailable(reason);
+  }
+  channel().restrictTo(kernelWorks ? Form::Kernel : Form::CopyEngines, reason);
+  group_.report.countFallback("self_test", reason);
+  if (group_.rank == 0) TORCH_WARN("fsdp: in a group's CUDA collectives, ", reason);
+}
+
+// The same on all ranks; empty if the form passes.
+std::string CudaEngine::faultOf(Form form) {
+  channel().restrictTo(form);
+  try {
+    requireSelfTest();
+    return {};
+  } catch (const Unavailable& error) {
+    // The failure has marked the channel, and may have left the ranks' flags at different calls.
+    closeChannel();
+    openChannelOn(rendezvous_);
+    return error.what();
+  }
+}
+
 std::string CudaEngine::testChannel() {
   if (network_) return testNetwork();
-  std::string fault;
-  channel().setCopyEngineBytes(kSelfTestCopyBytes);
-  for (const int64_t elements : kSelfTestElements) {
-    const std::string found = testWith(elements);
-    if (fault.empty()) fault = found;
-  }
-  channel().setCopyEngineBytes(DeviceSettings{}.copyEngineBytes);
-  return fault;
+  return testWith(hasOnlyCopyEngines() ? kCopyEngineTestElements : kKernelTestElements);
 }
 
 std::string CudaEngine::testWith(int64_t shardElements) {
@@ -162,6 +194,24 @@ std::string CudaEngine::testWith(int64_t shardElements) {
   });
 }
 
+bool CudaEngine::hasOnlyCopyEngines() {
+  return channel_ && channel().onlyForm() == Form::CopyEngines;
+}
+
+// It looks only at what all ranks' calls have in common.
+std::optional<std::string> CudaEngine::whyNotByCopyEngines(const Request& request) {
+  const auto isPlainCopy = [&](const Item& item) {
+    const bool widensOnArrival = request.collective == Collective::AllGather &&
+                                 item.shard.itemsize() < item.full[0].itemsize();
+    return !widensOnArrival && layoutOf(item, request.collective, group_.size).outer <= 1;
+  };
+  if (request.reduction() != Reduction::PremulSum &&
+      std::ranges::all_of(request.items, isPlainCopy)) {
+    return std::nullopt;
+  }
+  return channel().whyOnlyOneForm();
+}
+
 void CudaEngine::enqueue(const Call& call, Finished finished) {
   StreamHandle stream = handleOf(queue_.currentStream());
   if (network_) return network_->enqueue(call, stream, std::move(finished));
@@ -171,6 +221,10 @@ void CudaEngine::enqueue(const Call& call, Finished finished) {
 void CudaEngine::runOnChannel(const Call& call, Finished finished) {
   carriesUserCalls_ = true;
   if (!call.splits.empty() || !call.shape.announced.empty()) checksNcclCalls_ = true;
+  if (!call.splits.empty() && hasOnlyCopyEngines()) {
+    checkSplits(call.splits);
+    return enqueue({.shape = call.shape}, std::move(finished));
+  }
   try {
     enqueue(call, std::move(finished));
   } catch (const CallRejected&) {
@@ -262,7 +316,9 @@ void CudaEngine::shutdown() {
   closeChannel();
   if (ncclAborted_.valid()) ncclAborted_.wait();
   try {
-    if (queue_.latest() && !rendezvous_.patience().aborted) queue_.latest()->synchronize();
+    if (queue_.latest() && !rendezvous_.patience().aborted) {
+      queue_.latest()->synchronize();
+    }
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
     // At exit the driver may have gone first, and the device's work with it.
   }

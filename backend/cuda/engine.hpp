@@ -13,6 +13,7 @@ namespace fsdp {
 class DeviceChannel;
 class DeviceNetwork;
 class NcclRail;
+enum class Form : uint8_t;
 
 class CudaEngine final : public Engine {
  public:
@@ -39,6 +40,9 @@ class CudaEngine final : public Engine {
   void requireNoFabric() const;
   size_t openNetwork() override;
   void closeNetwork() override;
+  void runSelfTests() override;
+  std::string faultOf(Form form);
+  bool hasOnlyCopyEngines();
   std::string testChannel() override;
   std::string testNetwork();
   std::string testWith(int64_t shardElements);
@@ -47,6 +51,8 @@ class CudaEngine final : public Engine {
   size_t pair(const std::vector<PeerPools::Buffer>& buffers) override;
   std::optional<std::string> whyNotNow() override;
   std::optional<std::string> whyNotThis(const Request& request) override;
+  std::optional<std::string> whyNotAcrossNodes(const Request& request) const;
+  std::optional<std::string> whyNotByCopyEngines(const Request& request);
   void checkSplits(const Splits& splits) override;
   void runSplitCheck(const Splits& splits);
   bool isBeingCaptured() override;

@@ -44,6 +44,11 @@ void DeviceChannel::setSmLimit(int limit) {
   settings_.smLimit = std::clamp(std::min(limit, device_.smCount()), 1, kMaxBlocks);
 }
 
+void DeviceChannel::restrictTo(std::optional<Form> form, std::string reason) {
+  onlyForm_ = form;
+  whyOnlyOneForm_ = std::move(reason);
+}
+
 void DeviceChannel::acquireDeviceResources() {
   setSmLimit(settings_.smLimit);
   routeWords_ = device_.makeHostWords(kRouteWords);
@@ -77,12 +82,17 @@ void DeviceChannel::enqueue(const Call& call, StreamHandle stream, Finished fini
   const auto plan = plans_.planFor(call.shape);
   Launch launch{call, plan, Offer(*plan, call, pools_, policy_), {}};
   enforcePolicy(launch);
-  auto report = [plan, finished = std::move(finished),
-                 reason = launch.offer.fallbackReason(pools_)](Route route) {
-    finished({route, plan->bytesSent(route), route == Route::Staged ? reason : std::string()});
-  };
   try {
-    if (const uint64_t id = device_.captureOf(stream); id != 0) {
+    const uint64_t id = device_.captureOf(stream);
+    if (id == 0) chooseForm(launch);
+    const bool overruled = overruleForm(launch);
+    auto report = [plan, overruled, finished = std::move(finished),
+                   reason = overruled ? whyOnlyOneForm_
+                                      : launch.offer.fallbackReason(pools_)](Route route) {
+      finished({route, plan->bytesSent(route),
+                overruled || route == Route::Staged ? reason : std::string()});
+    };
+    if (id != 0) {
       capture(launch, stream, id, std::move(report));
     } else {
       enqueueEagerly(launch, stream, std::move(report));
@@ -93,8 +103,9 @@ void DeviceChannel::enqueue(const Call& call, StreamHandle stream, Finished fini
   }
 }
 
-void DeviceChannel::enqueueEagerly(Launch& launch, StreamHandle stream, Graphs::Report report) {
-  const uint64_t pairing = chooseForm(launch);
+void DeviceChannel::enqueueEagerly(const Launch& launch, StreamHandle stream,
+                                   Graphs::Report report) {
+  const uint64_t pairing = launch.pairing;
   KernelArguments arguments = groupArguments(/*replayed=*/false);
   arguments.fingerprint = mix(launch.plan->fingerprint, pairing);
 
@@ -200,19 +211,18 @@ void DeviceChannel::enforcePolicy(const Launch& launch) const {
   }
 }
 
-// Copy engines need their addresses now, so they touch only staging and paired buffers. Returns a
-// name for the pairings that the call relies on, or zero.
-uint64_t DeviceChannel::chooseForm(Launch& launch) const {
+// Copy engines need their addresses now, so they touch only staging and paired buffers.
+void DeviceChannel::chooseForm(Launch& launch) const {
   const CallShape& shape = launch.call.shape;
-  if (!suitsCopyEngines(shape, topology_.size, settings_.copyEngineBytes)) return 0;
+  if (!suitsCopyEngines(shape, topology_.size, settings_.copyEngineBytes)) return;
   if (launch.offer.now == 0) {
     const int cells = shape.collective == Collective::AllGather ? 1 : topology_.size;
     const size_t longestTransfer = topology_.stagingBytes / kStagingSlots / cells;
     launch.byCopyEngine =
         longestTransfer >= settings_.copyEngineBytes && launch.call.factor.address == nullptr;
-    return 0;
+    return;
   }
-  if (shape.collective != Collective::AllGather) return 0;
+  if (shape.collective != Collective::AllGather) return;
 
   std::vector<const PeerPools::Pairing*> pairings;
   uint64_t name = 0;
@@ -223,13 +233,22 @@ uint64_t DeviceChannel::chooseForm(Launch& launch) const {
       const uint64_t bytes = launch.plan->buffers[buffer].bytes;
       pairings.push_back(pools_.pairingOf({launch.call.buffers[buffer], bytes}));
       if (bytes == 0) continue;
-      if (pairings.back() == nullptr) return 0;
+      if (pairings.back() == nullptr) return;
       name = mix(name, pairings.back()->id);
     }
   }
   launch.pairings = std::move(pairings);
   launch.byCopyEngine = true;
-  return name | 1;
+  launch.pairing = name | 1;
+}
+
+// Returns whether the chosen form is disabled, so that the other takes its place.
+bool DeviceChannel::overruleForm(Launch& launch) const {
+  if (!onlyForm_ || launch.byCopyEngine == (onlyForm_ == Form::CopyEngines)) return false;
+  launch.byCopyEngine = !launch.byCopyEngine;
+  launch.pairings.clear();
+  launch.pairing = 0;
+  return true;
 }
 
 KernelArguments DeviceChannel::groupArguments(bool replayed) const {

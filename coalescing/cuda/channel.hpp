@@ -9,6 +9,9 @@
 
 namespace fsdp {
 
+// The two ways to run a call. See kernel.hpp and copy_engines.hpp.
+enum class Form : uint8_t { Kernel, CopyEngines };
+
 struct DeviceSettings : ChannelSettings {
   int smLimit = 16;
   // The host takes about 5 us to enqueue a copy, a quarter of what this much takes on NVLink.
@@ -51,9 +54,14 @@ class DeviceChannel : public Channel {
   // See PeerPools::pair.
   size_t pair(const std::vector<PeerPools::Buffer>& buffers);
   void drain() { watchdog_->drain(); }
-  // Between calls. The second on all ranks alike.
+  // Between calls.
   void setSmLimit(int limit);
-  void setCopyEngineBytes(size_t bytes) { settings_.copyEngineBytes = bytes; }
+  // Between calls, and on all ranks alike. Calls that the other form would have run report
+  // `reason`. Copy engines alone cannot run a captured call, one with splits or with a factor in
+  // memory, or one whose transfers are not plain copies.
+  void restrictTo(std::optional<Form> form, std::string reason = {});
+  std::optional<Form> onlyForm() const { return onlyForm_; }
+  const std::string& whyOnlyOneForm() const { return whyOnlyOneForm_; }
 
  private:
   // A call on its way to the device.
@@ -62,6 +70,7 @@ class DeviceChannel : public Channel {
     std::shared_ptr<const Plan> plan;
     Offer offer;
     std::vector<const PeerPools::Pairing*> pairings;  // by buffer; empty unless it relies on them
+    uint64_t pairing = 0;                             // names them; zero if there are none
     bool byCopyEngine = false;
   };
 
@@ -70,8 +79,9 @@ class DeviceChannel : public Channel {
   void acquireDeviceResources();
 
   void enforcePolicy(const Launch& launch) const;
-  uint64_t chooseForm(Launch& launch) const;
-  void enqueueEagerly(Launch& launch, StreamHandle stream, Graphs::Report report);
+  void chooseForm(Launch& launch) const;
+  bool overruleForm(Launch& launch) const;
+  void enqueueEagerly(const Launch& launch, StreamHandle stream, Graphs::Report report);
   void watch(Watched call, StreamHandle stream, const std::function<void()>& enqueue);
   void enqueueBatches(const Launch& launch, KernelArguments& arguments, StreamHandle stream);
   void capture(const Launch& launch, StreamHandle stream, uint64_t capture, Graphs::Report report);
@@ -89,6 +99,8 @@ class DeviceChannel : public Channel {
 
   Device& device_;
   DeviceSettings settings_;
+  std::optional<Form> onlyForm_;
+  std::string whyOnlyOneForm_;
   PlanCache ownPlans_{{.rank = 0, .size = 1, .stagingBytes = 0}};
   uint64_t launches_ = 0;
   uint64_t routeWordsUsed_ = 0;

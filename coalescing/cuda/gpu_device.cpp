@@ -5,7 +5,6 @@
 
 #include "coalescing/cuda/launch.hpp"
 #include "symm_mem/cuda/driver.hpp"
-#include "symm_mem/error.hpp"
 
 namespace fsdp {
 namespace {
@@ -67,9 +66,6 @@ CUstreamBatchMemOpParams translate(const MemoryOp& op) {
 class GpuDevice : public Device {
  public:
   explicit GpuDevice(int ordinal) : device_(ordinal) {
-    if (device_.attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS) == 0) {
-      throw Unavailable("the GPU has no 64-bit stream memory operations");
-    }
     const ContextScope scope(device_);
     loadKernels();
   }

@@ -105,6 +105,7 @@ def make_calls(index: int, local_index: int, team: Team, device_type: str, timeo
         "node": report["node"].get(device_type),
         "tested": report["memory"]["staging_bytes"] > 0,
         "unpooled": [item["reason"] for item in report["fallbacks"] if item["op"] == "empty"],
+        "disabled": [item["reason"] for item in report["fallbacks"] if item["op"] == "self_test"],
         "ucx": loaded_ucx(),
         "descriptors": _count_descriptors() - descriptors,
     }

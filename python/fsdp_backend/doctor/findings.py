@@ -37,6 +37,7 @@ _REMEDIES: list[tuple[str, str | None]] = [
     ("unequal sizes", f"start the same number of ranks on each machine, and {_SHARING}"),
     ("option strict", "unset FSDP_BACKEND_STRICT"),
     ("one rank each|more than \\d+ (ranks|nodes)|NVLink may join", None),
+    ("no NVLink between|forbids peer access", None),
     ("CUDA driver", "install a newer NVIDIA driver"),
     ("pool_limit", "raise FSDP_BACKEND_POOL_LIMIT"),
     ("cannot be mapped|cannot map", _SHARING),
@@ -132,6 +133,8 @@ def find_in_calls(device: str, results: list[Result], facts: list[Result]) -> It
     stock = dict.fromkeys(call["reason"] for call in calls if call["path"] == "stock")
     for reason in filter(None, stock):
         yield _explain(f"The {device} calls go to the stock backend", reason)
+    for reason in results[0].get("disabled", ()):
+        yield Finding(f"In {device} calls, {reason}", "check the driver, and report it")
     for reason, ranks in by_value("; ".join(rank["unpooled"]) or None for rank in results).items():
         yield _explain(f"fb.empty gives ordinary {device} tensors on {name_ranks(ranks)}", reason)
 

@@ -77,6 +77,8 @@ def show_calls(device: str, results: list[Result], facts: list[Result]) -> str:
     verdict = "passed" if all(result["tested"] for result in results) else "not in use"
     if any("self-test" in call["reason"] for call in results[0]["calls"]):
         verdict = "FAILED"
+    if results[0].get("disabled"):
+        verdict = "one form FAILED"
     tests = [
         ("the fast path's own", verdict),
         ("the calls above", f"{right} of {made} results right"),

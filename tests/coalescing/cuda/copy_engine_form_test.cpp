@@ -121,5 +121,25 @@ TEST(ChoiceOfForm, CopyEnginesTakeOnlyLargePlainTransfers) {
   });
 }
 
+TEST(ChoiceOfForm, EitherRunsTheOthersCallsAndSaysWhy) {
+  const auto gather = Scenario(Collective::AllGather, 2).add(Scalar::F32, Scalar::F32, 4096);
+  const auto reduce = Scenario(Collective::ReduceScatter, 2).add(Scalar::F32, Scalar::F32, 4096);
+  for (const Form only : {Form::Kernel, Form::CopyEngines}) {
+    const Form disabled = only == Form::Kernel ? Form::CopyEngines : Form::Kernel;
+    runOnDevices(Group(2, Queues::PerStream, disabled), [&](DeviceRank& rank) {
+      rank.channel->restrictTo(only, "the reason");
+      Job& paired = rank.prepare(Scenario(gather).place(kSymmetricFulls));
+      rank.pairFullTensors(paired);
+      rank.submit(paired, 0);
+      for (const Job* job : rank.run({gather, reduce})) {
+        rank.expectResult(*job, Route::Staged, only);
+        EXPECT_EQ(job->outcome.value_or(Outcome{}).fallbackReason, "the reason");
+      }
+      rank.expectResult(paired, only == Form::Kernel ? Route::ViaOutputs : Route::Staged, only);
+      EXPECT_EQ(paired.outcome.value_or(Outcome{}).fallbackReason, "the reason");
+    });
+  }
+}
+
 }  // namespace
 }  // namespace fsdp::test

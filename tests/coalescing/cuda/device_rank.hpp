@@ -15,8 +15,6 @@
 
 namespace fsdp::test {
 
-enum class Form : uint8_t { Kernel, CopyEngines };
-
 struct Group {
   // The least staging, so that small calls take many rounds. With copy engines, every call that
   // can use them does.

@@ -14,6 +14,7 @@ thread_local cudaError_t lastError = cudaSuccess;
 // Of this thread's latest refusal, for the text of its code.
 thread_local int refusedCode = 0;
 thread_local std::array<char, 2048> refusedRule;
+thread_local std::array<char, 64> refusedOnce;
 
 std::vector<std::string> listIn(const char* text) {
   std::istringstream stream(text);
@@ -39,6 +40,10 @@ int call(const Body& body, const std::source_location& caller, bool ofDriver) {
     ++process.driverCalls;
     for (const std::string& name : process.refused) {
       require(name != nameOf(caller), "VGPU_REFUSE names it", Error::NotSupported);
+    }
+    if (refusedOnce[0] != 0 && nameOf(caller) == refusedOnce.data()) {
+      refusedOnce = {};
+      throw Refusal(Error::NotSupported, "refuse_once() names it");
     }
     body();
   } catch (const Refusal& refusal) {
@@ -197,6 +202,10 @@ CUresult driverCall(const Body& body, std::source_location caller) {
 }  // namespace vgpu
 
 using namespace vgpu;
+
+extern "C" void vgpuRefuseOnce(const char* name) {
+  snprintf(refusedOnce.data(), refusedOnce.size(), "%s", name);
+}
 
 cudaError_t cudaPeekAtLastError() {
   return lastError;

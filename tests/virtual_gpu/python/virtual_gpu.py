@@ -99,3 +99,8 @@ def counting():
     torch.cuda.synchronize()
     change.add_device(+1)
     change.driver_calls -= 1  # the wait above
+
+
+def refuse_once(name):
+    """This thread's next CUDA call of that name fails as not supported."""
+    ctypes.CDLL("libcuda.so.1").vgpuRefuseOnce(name.encode())

@@ -1,0 +1,104 @@
+"""Both forms of the CUDA executor run on every driver, and each can do without the other."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fsdp_backend as fb
+from harness import on_ranks
+from harness.calls import SHARDED, AllGather, Entry, ReduceScatter, check_group_works
+from harness.errors import assert_mentions
+
+pytestmark = pytest.mark.virtual_gpu_only
+
+SMALL = Entry((4098,))
+LARGE = Entry((2**22,))  # 8 MiB for each of two ranks, from which copy engines take over
+
+
+def check_moved_by(mover, call):
+    """Returns the reasons for a fallback that the call counted."""
+    import virtual_gpu
+
+    with virtual_gpu.counting() as counts:
+        activity = call.check()
+    moved = {"kernel": counts.kernel_bytes["peer"], "copy engines": counts.copy_bytes["peer"]}
+    assert moved.pop(mover) >= activity.bytes[call.name] > 0
+    assert not any(moved.values())
+    return [reason for _, reason in activity.fallbacks.elements()]
+
+
+def registered_gather(rank):
+    call = AllGather(rank.via("direct"), replace(LARGE, in_place=True))
+    fb.register(call.outputs[0])
+    return call
+
+
+@on_ranks(2, env={"VGPU_DRIVER": "13010"})
+def test_both_forms_run_where_a_stream_cannot_write_a_peers_word(rank):
+    check_group_works(rank)
+    for collective in SHARDED:
+        assert not check_moved_by("kernel", collective(rank, SMALL))
+        assert not check_moved_by("copy engines", collective(rank, LARGE))
+    assert not check_moved_by("copy engines", registered_gather(rank))
+
+
+def check_kernel_stands_in(rank, cause):
+    assert [(item["op"], item["count"]) for item in fb.report()["fallbacks"]] == [("self_test", 1)]
+    assert not check_moved_by("kernel", ReduceScatter(rank, SMALL))
+    for call in (ReduceScatter(rank, LARGE), registered_gather(rank)):
+        [reason] = check_moved_by("kernel", call)
+        assert_mentions(reason, "copy engines are not used", cause)
+
+
+@on_ranks(2, env={"VGPU_REFUSE": "cuStreamBatchMemOp"})
+def test_without_stream_memory_operations_the_kernel_runs_every_call(rank):
+    check_group_works(rank)
+    check_kernel_stands_in(rank, "cuStreamBatchMemOp failed")
+    with pytest.raises(dist.DistBackendError, match=r"option strict.*copy engines are not used"):
+        ReduceScatter(rank.in_new_group(strict=True), SMALL).issue()
+
+
+@on_ranks(2, fresh=True)
+def test_copy_engines_that_fail_on_one_rank_are_disabled_on_all(rank):
+    import virtual_gpu
+
+    if rank.index == 1:
+        virtual_gpu.refuse_once("cuMemcpyDtoDAsync")
+    check_group_works(rank)
+    check_kernel_stands_in(rank, "rank 1 could not enqueue")
+
+
+@on_ranks(2, fresh=True)
+def test_a_kernel_that_fails_leaves_plain_transfers_to_copy_engines(rank):
+    import virtual_gpu
+
+    if rank.index == 1:
+        virtual_gpu.refuse_once("cudaLaunchKernel")
+    check_group_works(rank)
+    for collective in SHARDED:
+        assert not check_moved_by("copy engines", collective(rank, LARGE))
+        [reason] = check_moved_by("copy engines", collective(rank, SMALL))
+        assert_mentions(reason, "the collective kernel is not used", "rank 1 could not enqueue")
+
+    on_nccl = replace(rank, path="stock")
+    for call in (
+        ReduceScatter(on_nccl, Entry((6, 8), dim=1)),
+        ReduceScatter(on_nccl, SMALL, op="PREMUL_SUM"),
+        AllGather(on_nccl, Entry((8,), torch.bfloat16, torch.float32)),
+    ):
+        assert call.check().fallbacks == {(call.name, reason): 1}
+
+    captured, graph = AllGather(on_nccl, SMALL), torch.cuda.CUDAGraph()
+    with on_nccl.expect(all_gather=1), torch.cuda.graph(graph):
+        captured.issue()
+    graph.replay()
+    captured.verify()
+    del graph  # NCCL cannot end while a graph holds it
+
+    sent = torch.tensor([0, 1], device=rank.device) + 10 * rank.index
+    received = torch.empty_like(sent)
+    with rank.expect(all_to_all=1):
+        dist.all_to_all_single(received, sent)
+    assert received.tolist() == [rank.index, 10 + rank.index]
