@@ -39,9 +39,9 @@ DeviceChannel::DeviceChannel(Rendezvous& rendezvous, Pool& pool, Provider& hostM
       device_(device),
       settings_(settings) {}
 
-// All of a kernel's blocks must run at once, and each takes a whole SM.
+// Each block takes a whole SM.
 void DeviceChannel::setSmLimit(int limit) {
-  settings_.smLimit = std::clamp(std::min(limit, device_.smCount()), 1, kMaxBlocks);
+  settings_.smLimit = std::clamp(limit, 1, device_.smCount());
 }
 
 void DeviceChannel::restrictTo(std::optional<Form> form, std::string reason) {
@@ -148,7 +148,6 @@ void DeviceChannel::enqueueBatches(const Launch& launch, KernelArguments& argume
       enqueueOnCopyEngines(launch, batch, arguments, stream);
       continue;
     }
-    arguments.launch = ++launches_;
     if (launch.offer.now != 0) {
       arguments.peerWindows = tables_->peerWindows(pools_.filledRows(), stream);
     }

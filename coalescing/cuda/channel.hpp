@@ -102,7 +102,6 @@ class DeviceChannel : public Channel {
   std::optional<Form> onlyForm_;
   std::string whyOnlyOneForm_;
   PlanCache ownPlans_{{.rank = 0, .size = 1, .stagingBytes = 0}};
-  uint64_t launches_ = 0;
   uint64_t routeWordsUsed_ = 0;
   std::shared_ptr<uint32_t> routeWords_;
   std::shared_ptr<void> homeStream_;

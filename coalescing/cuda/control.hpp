@@ -9,7 +9,6 @@
 namespace fsdp {
 
 constexpr int kMaxDeviceRanks = 16;
-constexpr int kMaxBlocks = 128;
 constexpr int kWarpThreads = 32;
 
 // One sender's header in a receiver's memory: ranks write across the link and poll at home.
@@ -23,6 +22,14 @@ struct alignas(32) Inbox {
   uint32_t arrived;  // the call's number: the last field, and written last
 };
 
+// See WorkSharing. Zero between launches.
+struct GridCounters {
+  uint64_t started;
+  uint64_t nextTicket;
+  uint64_t finishedShares;
+  uint64_t left;
+};
+
 // A rank has one for eager calls, which the host numbers, and one for replays from graphs.
 struct DeviceControl {
   Inbox inboxes[kHeaderSlots][kMaxDeviceRanks];
@@ -30,8 +37,7 @@ struct DeviceControl {
   Inbox outbox;
   uint32_t signals[2];
   Location locations[kHeaderSlots][kMaxBatchBuffers];  // of this rank's buffers
-  // The last signal that each block of our kernel has reached.
-  uint64_t blockProgress[kMaxBlocks];
+  GridCounters grid;
   uint64_t replays;
 };
 constexpr int kControls = 2;
@@ -57,7 +63,6 @@ struct KernelArguments {
   uint32_t call;
   uint32_t bufferCount;
   uint64_t fingerprint;
-  uint64_t launch;  // counts whole-batch launches, from one
   uint64_t stagingOffset;
   uint64_t patienceNanoseconds;
   const uint32_t* abortWord;  // in host memory
@@ -71,7 +76,7 @@ struct KernelArguments {
   uint64_t* ballot;
   uint64_t ballotValue;
   bool votes;
-  // Set in a graph, where the kernel finds `call` and `launch` on the device. While it runs, this
+  // Set in a graph, where the kernel finds `call` on the device. While it runs, this
   // word in host memory holds `replayName` above the call's number.
   uint64_t* replayWord;
   uint32_t replayName;
@@ -91,6 +96,9 @@ struct BlockState {
   // By buffer, with the staging last, and then by rank.
   std::byte* addresses[kMaxBatchBuffers + 1][kMaxDeviceRanks];
   double factors[kMaxDeviceRanks];
+  // See WorkSharing.
+  uint64_t seat;
+  uint64_t ticket;
   InputTypes inputTypes[kMaxDeviceRanks];
   Offers offers[kMaxDeviceRanks];
 

@@ -5,6 +5,8 @@
 //   each(work)                    work(thread) on every thread, then a barrier
 //   all(work)                     the same; true if work returned true on every thread
 //   acquire(at), release(at, v)   loads and stores that order memory across the whole system
+//   add(at, v), raise(at, v)      atomic sum and maximum that order memory within the device;
+//                                 add() acquires and releases, and returns the old value
 //   tell(at, v)                   a store that the host may watch, which orders nothing
 //   nanoseconds(), pause(), trap()
 //
@@ -12,6 +14,7 @@
 #pragma once
 
 #include "coalescing/cuda/warp_steps.hpp"
+#include "coalescing/cuda/work_sharing.hpp"
 
 namespace fsdp {
 
@@ -23,47 +26,44 @@ class Kernel {
         state_(state),
         block_(block),
         call_(arguments.call),
-        ticket_(arguments.launch << kTicketBits) {}
+        sharing_(
+            arguments.wholeBatch && block.count() > 1 ? &control(arguments.rank).grid : nullptr,
+            state, block) {}
 
   FSDP_HOST_DEVICE void run() {
     const bool replayed = arguments_.replayWord != nullptr;
     if (replayed) beginReplay();
-    const bool complete = runBatch();
-    if (replayed) endReplay(complete);
+    runBatch();
+    block_.each([&](int thread) {
+      if (thread != 0 || !sharing_.leave() || !replayed) return;
+      // Only now has every block read the count.
+      ++control(arguments_.rank).replays;
+      block_.tell(arguments_.replayWord, uint64_t{0});
+    });
   }
 
  private:
-  static constexpr uint32_t kPollsBetweenChecks = 1024;
-  // A ticket is the launch's number above a count of the times that its blocks have met.
-  static constexpr int kTicketBits = 24;
+  static constexpr uint32_t kPollsBetweenClocks = 16;
+  static constexpr uint32_t kPollsBetweenAbortChecks = 1024;
+  // The nth helper gives up its SM after waiting an nth of this, since the peer may be waiting for
+  // a kernel that has found no SM here. The longer the wait, the less its loss matters.
+  static constexpr uint64_t kHelperNanoseconds = 1'000'000'000;
 
   FSDP_HOST_DEVICE void beginReplay() {
-    const uint64_t replay = control(arguments_.rank).replays + 1;
-    call_ = static_cast<uint32_t>(replay);
-    ticket_ = replay << kTicketBits;
-    if (block_.index() != 0) return;
+    call_ = static_cast<uint32_t>(control(arguments_.rank).replays + 1);
+    if (!sharing_.leads()) return;
     block_.each([&](int thread) {
       if (thread != 0) return;
       block_.tell(arguments_.replayWord, uint64_t{arguments_.replayName} << 32 | call_);
     });
   }
 
-  FSDP_HOST_DEVICE void endReplay(bool complete) {
-    // The count may change only when every block has read it.
-    const bool counts = complete && gatherBlocks();
-    if (block_.index() != 0) return;
-    block_.each([&](int thread) {
-      if (thread != 0) return;
-      if (counts) ++control(arguments_.rank).replays;
-      block_.tell(arguments_.replayWord, uint64_t{0});
-    });
-  }
-
-  // False if the host has aborted, as for all the waits below.
+  // False if the block must leave, as for all the waits below: the host has aborted, or the block
+  // is a helper and has waited too long.
   FSDP_HOST_DEVICE bool runBatch() {
     if (arguments_.ballot != nullptr) return useBallot();
     if (arguments_.wholeBatch) {
-      if (block_.index() == 0) greet();
+      if (sharing_.leads()) greet();
       if (!awaitGreetings()) return false;
       if (arguments_.unbalancedWord != nullptr && !checkBalances()) return false;
     }
@@ -103,10 +103,13 @@ class Kernel {
     uint64_t start = 0;
     for (uint32_t polls = 1; !holds(); ++polls) {
       block_.pause();
-      if (polls % kPollsBetweenChecks != 0) continue;
-      if (block_.acquire(arguments_.abortWord) != 0) return false;
-      if (start == 0) start = block_.nanoseconds();
-      if (block_.nanoseconds() > start + arguments_.patienceNanoseconds) block_.trap();
+      if (polls % kPollsBetweenClocks != 0) continue;
+      const bool checksAbort = polls % kPollsBetweenAbortChecks == 0;
+      if (checksAbort && block_.acquire(arguments_.abortWord) != 0) return false;
+      const uint64_t now = block_.nanoseconds();
+      if (start == 0) start = now;
+      if (now > start + arguments_.patienceNanoseconds) block_.trap();
+      if (now > start && (now - start) * sharing_.seat() > kHelperNanoseconds) return false;
     }
     return true;
   }
@@ -190,7 +193,7 @@ class Kernel {
 
   FSDP_HOST_DEVICE void findBuffers(const DeviceSchedule& schedule) const {
     block_.each([&](int thread) {
-      if (thread == 0 && block_.index() == 0 && arguments_.routeWord != nullptr) {
+      if (thread == 0 && sharing_.leads() && arguments_.routeWord != nullptr) {
         block_.tell(arguments_.routeWord, static_cast<uint32_t>(&schedule - arguments_.schedules));
       }
       for (uint32_t buffer = thread; buffer < arguments_.bufferCount; buffer += block_.threads()) {
@@ -209,38 +212,25 @@ class Kernel {
   }
 
   // Runs the moves from `first` up to the next signal or wait, and returns where that is.
-  FSDP_HOST_DEVICE uint32_t move(const DeviceSchedule& schedule, uint32_t first) const {
+  FSDP_HOST_DEVICE uint32_t move(const DeviceSchedule& schedule, uint32_t first) {
     uint32_t end = first;
     while (end < schedule.stepCount && schedule.steps[end].moves()) ++end;
-    block_.each([&](int thread) {
-      WarpSteps warp(arguments_, state_, block_.index() * block_.threads() + thread,
-                     block_.count() * block_.threads());
-      for (uint32_t index = first; index < end; ++index) warp.run(schedule.steps[index]);
+    sharing_.runPhase([&](int share) {
+      block_.each([&](int thread) {
+        WarpSteps warp(arguments_, state_, share * block_.threads() + thread,
+                       block_.count() * block_.threads());
+        for (uint32_t index = first; index < end; ++index) warp.run(schedule.steps[index]);
+      });
     });
     return end;
   }
 
-  // Block 0 waits until all blocks have come this far. The others go on at once.
-  FSDP_HOST_DEVICE bool gatherBlocks() {
-    uint64_t* progress = control(arguments_.rank).blockProgress;
-    ++ticket_;
-    if (block_.index() != 0) {
-      // Release: covers the whole block's moves, which a barrier has ordered before it.
-      block_.each([&](int thread) {
-        if (thread == 0) block_.release(&progress[block_.index()], ticket_);
-      });
-      return true;
-    }
-    return block_.all([&](int other) {
-      // Acquire: so that block 0's next release covers the other blocks' moves too.
-      return other == 0 || other >= block_.count() ||
-             poll([&] { return block_.acquire(&progress[other]) >= ticket_; });
-    });
-  }
-
-  FSDP_HOST_DEVICE bool signal(const Step& step) {
-    if (!gatherBlocks()) return false;
-    if (block_.index() != 0) return true;
+  FSDP_HOST_DEVICE bool signal(const Step& step) const {
+    const auto awaitMoves = [&](int thread) {
+      return thread != 0 || poll([&] { return sharing_.phasesAreDone(); });
+    };
+    if (!block_.all(awaitMoves)) return false;
+    if (!sharing_.leads()) return true;
     block_.each([&](int peer) {
       if (!isPeer(peer)) return;
       block_.release(&inboxAt(peer).flags[static_cast<int>(step.flag)], step.value);
@@ -261,7 +251,7 @@ class Kernel {
   BlockState& state_;
   Block block_;
   uint32_t call_;
-  uint64_t ticket_;
+  WorkSharing<Block> sharing_;
 };
 
 }  // namespace fsdp

@@ -12,7 +12,7 @@ namespace fsdp {
 namespace {
 
 constexpr int kThreads = 512;
-static_assert(kThreads >= kMaxBlocks && kThreads >= kMaxDeviceRanks);
+static_assert(kThreads >= kMaxDeviceRanks);
 
 struct GpuBlock {
   __device__ int index() const { return static_cast<int>(blockIdx.x); }
@@ -44,6 +44,18 @@ struct GpuBlock {
   }
   __device__ void release(uint64_t* at, uint64_t value) const {
     asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
+  }
+
+  __device__ uint64_t add(uint64_t* at, uint64_t value) const {
+    uint64_t old;
+    asm volatile("atom.acq_rel.gpu.add.u64 %0, [%1], %2;"
+                 : "=l"(old)
+                 : "l"(at), "l"(value)
+                 : "memory");
+    return old;
+  }
+  __device__ void raise(uint64_t* at, uint64_t least) const {
+    asm volatile("red.release.gpu.max.u64 [%0], %1;" : : "l"(at), "l"(least) : "memory");
   }
 
   template <class Word>

@@ -25,7 +25,7 @@ class Footprint {
     }
     if (arguments.wholeBatch) {
       // Stands for the control area, of which each call is the only user.
-      tables.push_back({arguments.controls[arguments.rank]->blockProgress, 1, Access::Write});
+      tables.push_back({&arguments.controls[arguments.rank]->grid, 1, Access::Write});
     }
     addFactor(arguments.factor);
     for (const Step& step : steps) {

@@ -25,8 +25,7 @@ class HostBlock {
 
   int index() const { return context_->index; }
   int count() const { return context_->count; }
-  // As few as can be: a thread looks after each other block.
-  int threads() const { return count() <= 64 ? 64 : fsdp::kMaxBlocks; }
+  int threads() const { return 2 * fsdp::kWarpThreads; }
 
   template <class Work>
   void each(Work work) const {
@@ -55,6 +54,19 @@ class HostBlock {
   template <class Word>
   void release(Word* at, Word value) const {
     storeAndWake(at, value, __ATOMIC_RELEASE);
+  }
+
+  uint64_t add(uint64_t* at, uint64_t value) const {
+    const uint64_t old = __atomic_fetch_add(at, value, __ATOMIC_ACQ_REL);
+    wakeNappers(at);
+    return old;
+  }
+
+  void raise(uint64_t* at, uint64_t least) const {
+    uint64_t old = __atomic_load_n(at, __ATOMIC_RELAXED);
+    while (!__atomic_compare_exchange_n(at, &old, std::max(old, least), /*weak=*/true,
+                                        __ATOMIC_RELEASE, __ATOMIC_RELAXED)) {
+    }
   }
 
   template <class Word>
@@ -86,31 +98,32 @@ class HostBlock {
 };
 
 void runBlock(const fsdp::KernelArguments& arguments, HostBlock::Context context,
-              fsdp::BlockState& state) {
+              fsdp::BlockState& leadersState) {
+  fsdp::BlockState state;
   poison(&state, sizeof state);  // shared memory begins as garbage
   try {
     fsdp::Kernel(arguments, state, HostBlock(context)).run();
   } catch (const Halt&) {
     return;  // the fault has its cause
   }
+  if (state.seat == 0) leadersState = state;
 }
 
 }  // namespace
 
 fsdp::BlockState runGrid(const fsdp::KernelArguments& arguments, int blocks, Execution& execution) {
   Gpu& gpu = execution.stream.gpu;
+  fsdp::BlockState state;
   std::vector<std::jthread> others;
   for (int index = 1; index < blocks; ++index) {
     others.emplace_back([&, index, worker = execution.worker.split()]() mutable {
       worker.run([&] {
-        fsdp::BlockState state;
         if (const Gpu::Sm sm = gpu.takeSm(worker)) {
           runBlock(arguments, {index, blocks, arguments.abortWord, worker}, state);
         }
       });
     });
   }
-  fsdp::BlockState state;
   runBlock(arguments, {0, blocks, arguments.abortWord, execution.worker}, state);
   execution.sm.reset();
   execution.worker.rest([&] { others.clear(); });

@@ -7,7 +7,7 @@
 
 namespace vgpu {
 
-// Returns the first block's shared memory when all blocks have ended. A trap, or a wait that
+// Returns the leading block's shared memory when all blocks have ended. A trap, or a wait that
 // outlasts its bound, faults the device.
 fsdp::BlockState runGrid(const fsdp::KernelArguments& arguments, int blocks, Execution& execution);
 
