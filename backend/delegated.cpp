@@ -139,7 +139,7 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
   return delegate("barrier", OpType::BARRIER, {}, {}, options,
                   [gpuWork](auto& stock, const auto& chosen) {
                     for (const auto& event : gpuWork) {
-                      const c10::DeviceGuard onItsGpu(event->device());
+                      const RelaxedCaptureMode relaxed(event->device());
                       event->synchronize();
                     }
                     return stock.barrier(chosen);

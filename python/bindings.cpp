@@ -183,5 +183,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("host_provider", [] { return fsdp::hostProvider().name; });
   module.def("is_symmetric", fsdp::isSymmetric, fsdp::WithoutGil());
   module.def("adopt_segment", fsdp::adoptSegment, fsdp::WithoutGil());
+  module.def("set_capturing", fsdp::setCapturing, fsdp::WithoutGil());
   module.attr("built_with_cuda") = fsdp::kBuiltWithCuda;
 }

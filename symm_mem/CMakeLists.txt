@@ -15,7 +15,8 @@ else()
 endif()
 
 if(FSDP_HAS_CUDA)
-  target_sources(fsdp_symm_mem PRIVATE cuda/driver.cpp cuda/gpu_memory.cpp)
+  target_sources(fsdp_symm_mem PRIVATE
+    cuda/driver.cpp cuda/gpu_memory.cpp cuda/nvlinks.cpp cuda/peer_access.cpp)
   target_include_directories(fsdp_symm_mem SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 fsdp_compile_by_folder(fsdp_symm_mem)

@@ -24,6 +24,14 @@ std::byte* Pool::allocate(size_t bytes, size_t limitBytes) {
   bytes = roundUp(std::max<size_t>(bytes, 1), kBlockAlignment);
   const std::lock_guard lock(mutex_);
   const auto fits = [&] { return freeBySize_.lower_bound({bytes, nullptr}) != freeBySize_.end(); };
+  try {
+    if (!unfenced_.empty()) {
+      auto fence = provider_.fence();
+      cooling_.push_back({std::move(fence), std::exchange(unfenced_, {})});
+    }
+  } catch (const Unavailable&) {  // NOLINT(bugprone-empty-catch)
+    // Another thread is capturing a graph. The freed blocks stay out of use until a later call.
+  }
   const auto until = std::chrono::steady_clock::now() + kFenceLatency;
   do {
     reclaim();
@@ -71,10 +79,6 @@ void Pool::disown(std::byte* data) {
 }
 
 void Pool::reclaim() {
-  if (!unfenced_.empty()) {
-    auto fence = provider_.fence();
-    cooling_.push_back({std::move(fence), std::exchange(unfenced_, {})});
-  }
   while (!cooling_.empty() && (!cooling_.front().fence || cooling_.front().fence->passed())) {
     for (std::byte* block : cooling_.front().blocks) markFree(blocks_.find(block));
     cooling_.pop_front();

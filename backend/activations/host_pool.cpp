@@ -1,5 +1,6 @@
 #include "backend/activations/host_pool.hpp"
 
+#include "backend/activations/streams.hpp"
 #include "symm_mem/window.hpp"
 
 namespace fsdp::activations {
@@ -45,7 +46,7 @@ HostPool::Lease HostPool::lease(int64_t bytes) {
   const std::lock_guard lock(mutex_);
   auto missing = static_cast<int64_t>(roundUp(bytes, kPageBytes));
   while (freeBytes_ < missing) {
-    slabs_.push_back(at::empty({kSlabBytes}, at::dtype(at::kByte).pinned_memory(true)));
+    slabs_.push_back(emptyPinned({kSlabBytes}, at::kByte));
     free_[{slabs_.size() - 1, 0}] = kSlabBytes;
     freeBytes_ += kSlabBytes;
     usage_->pool += kSlabBytes;

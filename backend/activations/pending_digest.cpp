@@ -20,8 +20,7 @@ PendingDigests::PendingDigests(std::span<const Piece> pieces, c10::Stream stream
     ++sum;
   }
   if (!onGpu) return;
-  values_ = at::empty(values_.sizes(), at::dtype(at::kLong).pinned_memory(true))
-                .copy_(values_, /*non_blocking=*/true);
+  values_ = emptyPinned(values_.sizes(), at::kLong).copy_(values_, /*non_blocking=*/true);
   ready_ = Marker(stream);
 }
 

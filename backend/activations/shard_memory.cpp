@@ -8,11 +8,15 @@ namespace fsdp::activations {
 ShardMemory::ShardMemory(at::Device device)
     : device_(device), provider_(poolOn(device).provider()) {}
 
-// Unmapping does not wait for copies that are under way.
+// Unmapping does not wait for copies that are under way. Waiting for the whole device would
+// invalidate any graph capture.
 ShardMemory::~ShardMemory() {
   if (device_.is_cpu()) return;
-  ignoringDeadDriver(
-      [&] { c10::impl::VirtualGuardImpl(device_.type()).synchronizeDevice(device_.index()); });
+  ignoringDeadDriver([&] {
+    for (const Direction direction : {Direction::Out, Direction::In}) {
+      Marker(copyStream(device_, direction)).blockHost();
+    }
+  });
 }
 
 std::vector<std::string> ShardMemory::takeNewWindows() {

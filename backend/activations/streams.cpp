@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "backend/cuda/gpu.hpp"
+
 namespace fsdp::activations {
 
 using c10::impl::VirtualGuardImpl;
@@ -13,15 +15,24 @@ Marker::Marker(c10::Stream stream, Kind kind) {
   event_->record(stream);
 }
 
+bool Marker::passed() const {
+  if (!event_) return true;
+  const RelaxedCaptureMode relaxed(event_->device());
+  return event_->query();
+}
+
 void Marker::blockStream(c10::Stream stream) const {
   if (event_) event_->block(stream);
 }
 
 void Marker::blockHost() const {
-  if (event_) event_->synchronize();
+  if (!event_) return;
+  const RelaxedCaptureMode relaxed(event_->device());
+  event_->synchronize();
 }
 
 double Marker::secondsSince(const Marker& start) const {
+  const RelaxedCaptureMode relaxed(event_->device());
   return start.event_->elapsedTime(*event_) / 1000;
 }
 
@@ -66,6 +77,12 @@ at::Tensor bytesAt(std::byte* data, int64_t count, at::Device device) {
 
 at::Tensor emptyBytes(int64_t count, at::Device device) {
   return at::empty({count}, at::TensorOptions(device).dtype(at::kByte));
+}
+
+// The allocator of pinned memory queries events.
+at::Tensor emptyPinned(at::IntArrayRef sizes, at::ScalarType type) {
+  const RelaxedCaptureMode relaxed(VirtualGuardImpl(at::kCUDA).getDevice());
+  return at::empty(sizes, at::dtype(type).pinned_memory(true));
 }
 
 }  // namespace fsdp::activations

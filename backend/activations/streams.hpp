@@ -15,7 +15,7 @@ class Marker {
   explicit Marker(c10::Stream stream, Kind kind = Kind::Plain);
 
   bool isOnGpu() const { return event_ != nullptr; }
-  bool passed() const { return !event_ || event_->query(); }
+  bool passed() const;
   void blockStream(c10::Stream stream) const;
   void blockHost() const;
   // Both are timed, on a GPU, and have passed.
@@ -39,5 +39,7 @@ void ignoringDeadDriver(c10::function_ref<void()> work) noexcept;
 at::Tensor bytesOf(const c10::Storage& storage, int64_t offset, int64_t count);
 at::Tensor bytesAt(std::byte* data, int64_t count, at::Device device);
 at::Tensor emptyBytes(int64_t count, at::Device device);
+// Pinned host memory, for the current GPU.
+at::Tensor emptyPinned(at::IntArrayRef sizes, at::ScalarType type);
 
 }  // namespace fsdp::activations

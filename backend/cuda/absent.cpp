@@ -20,6 +20,11 @@ StreamHandle handleOf(c10::Stream /*stream*/) {
   throw Unavailable("fsdp-backend was built without CUDA");
 }
 
+void setCapturing(uintptr_t /*graph*/, bool /*capturing*/) {}
+
+RelaxedCaptureMode::RelaxedCaptureMode(c10::Device device) : onDevice_(device) {}
+RelaxedCaptureMode::~RelaxedCaptureMode() = default;
+
 bool queryBesideCaptures(c10::Device /*device*/, const std::function<bool()>& /*query*/) noexcept {
   return true;
 }

@@ -317,6 +317,7 @@ void CudaEngine::shutdown() {
   if (ncclAborted_.valid()) ncclAborted_.wait();
   try {
     if (queue_.latest() && !rendezvous_.patience().aborted) {
+      const RelaxedCaptureMode relaxed(device_);
       queue_.latest()->synchronize();
     }
   } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)

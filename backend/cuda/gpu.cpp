@@ -1,13 +1,12 @@
 #include "backend/cuda/gpu.hpp"
 
 #include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAGraphsC10Utils.h>
-#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <bit>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "coalescing/cuda/gpu_device.hpp"
 #include "symm_mem/cuda/gpu_memory.hpp"
@@ -16,9 +15,47 @@
 namespace fsdp {
 namespace {
 
+struct Captures {
+  std::mutex mutex;
+  std::set<uintptr_t> graphs;
+};
+
+Captures& captures() {
+  static auto* all = new Captures;
+  return *all;
+}
+
+// A whole turn of each of torch's pools, which leaves them where they were.
+std::vector<c10::Stream> torchStreamsOn(c10::DeviceIndex device) {
+  std::vector<c10::Stream> streams;
+  for (int level = 0; level < c10::cuda::max_compile_time_stream_priorities; ++level) {
+    constexpr int kStreamsPerPool = 32;
+    for (int turn = 0; turn < kStreamsPerPool; ++turn) {
+      streams.push_back(c10::cuda::getStreamFromPool(-level, device));
+    }
+  }
+  return streams;
+}
+
+// The lock holds back a capture that setCapturing() announces. Others, such as those of C++ code,
+// can only be seen once they have begun.
+OutsideCaptures outsideCapturesOn(int ordinal) {
+  const auto streams = torchStreamsOn(static_cast<c10::DeviceIndex>(ordinal));
+  return [streams](const std::function<void()>& work) {
+    const RelaxedCaptureMode relaxed(streams[0].device());
+    const std::lock_guard lock(captures().mutex);
+    if (!captures().graphs.empty() || std::ranges::any_of(streams, isCapturing)) {
+      throw Unavailable("a CUDA graph is being captured");
+    }
+    work();
+  };
+}
+
 struct OpenGpu {
   explicit OpenGpu(int ordinal)
-      : device(openGpuDevice(ordinal)), driver(openGpuMemory(ordinal)), memory(*driver) {}
+      : device(openGpuDevice(ordinal)),
+        driver(openGpuMemory(ordinal, outsideCapturesOn(ordinal))),
+        memory(*driver) {}
 
   std::unique_ptr<Device> device;
   std::unique_ptr<MemoryDriver> driver;
@@ -52,10 +89,32 @@ StreamHandle handleOf(c10::Stream stream) {
   return c10::cuda::CUDAStream(stream).stream();
 }
 
+void setCapturing(uintptr_t graph, bool capturing) {
+  const std::lock_guard lock(captures().mutex);
+  if (capturing) {
+    captures().graphs.insert(graph);
+  } else {
+    captures().graphs.erase(graph);
+  }
+}
+
+RelaxedCaptureMode::RelaxedCaptureMode(c10::Device device) {
+  if (!device.is_cuda()) return;
+  onDevice_.reset_device(device);  // or the runtime might make a context on GPU 0
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  C10_CUDA_CHECK(cudaThreadExchangeStreamCaptureMode(&mode));
+  previousMode_ = mode;
+}
+
+RelaxedCaptureMode::~RelaxedCaptureMode() {
+  if (!previousMode_) return;
+  auto mode = static_cast<cudaStreamCaptureMode>(*previousMode_);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+}
+
 bool queryBesideCaptures(c10::Device device, const std::function<bool()>& query) noexcept {
   try {
-    const c10::cuda::CUDAGuard onDevice(device);
-    const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+    const RelaxedCaptureMode relaxed(device);
     return query();
   } catch (const std::exception&) {
     return true;

@@ -1,6 +1,7 @@
 // The few things in this layer that need the CUDA toolkit. Any thread may call them.
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
@@ -27,6 +28,23 @@ uint64_t captureOf(c10::Stream stream);
 inline bool isCapturing(c10::Stream stream) {
   return captureOf(stream) != 0;
 }
+
+// From before `graph`'s capture begins until after it has ended. Meanwhile the pools make no fence.
+void setCapturing(uintptr_t graph, bool capturing);
+
+// By default, a query, wait or allocation on any thread invalidates another thread's capture.
+// In this scope they do not. It makes `device` current, and does nothing for the CPU.
+class RelaxedCaptureMode {
+ public:
+  explicit RelaxedCaptureMode(c10::Device device);
+  RelaxedCaptureMode(const RelaxedCaptureMode&) = delete;
+  RelaxedCaptureMode& operator=(const RelaxedCaptureMode&) = delete;
+  ~RelaxedCaptureMode();
+
+ private:
+  c10::OptionalDeviceGuard onDevice_;
+  std::optional<int> previousMode_;
+};
 
 // Runs a query of the device that must not spoil another thread's capture. True if it fails, or if
 // this build cannot make it safely.

@@ -43,7 +43,11 @@ class StreamQueue::Work : public c10d::Work {
         held_(std::move(held)),
         failure_(std::move(failure)) {}
 
-  bool isCompleted() override { return failure_->get() || done_->query(); }
+  bool isCompleted() override {
+    if (failure_->get()) return true;
+    const RelaxedCaptureMode relaxed(stream_.device());
+    return done_->query();
+  }
   bool isSuccess() const override { return !failure_->get(); }
   std::exception_ptr exception() const override { return failure_->get(); }
   std::vector<at::Tensor> result() override { return outputs_; }
@@ -106,6 +110,7 @@ c10::Stream StreamQueue::currentStream() const {
 }
 
 WorkPtr StreamQueue::submit(Job job) {
+  const RelaxedCaptureMode relaxed(device_);
   const c10::Stream current = currentStream();
   const c10::Stream stream = job.async ? ownStream_ : current;
   // A capture may neither query events nor depend on those from outside it.

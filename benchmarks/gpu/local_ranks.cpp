@@ -31,7 +31,8 @@ LoneDevice::Streams streamsOf(int rank, int size) {
 }
 
 MemoryDriver& gpuMemory() {
-  static auto* driver = openGpuMemory(0).release();
+  // This benchmark captures no graph.
+  static auto* driver = openGpuMemory(0, [](const auto& work) { work(); }).release();
   return *driver;
 }
 

@@ -1,4 +1,5 @@
-"""Mends the few places where torch.distributed assumes that a backend is one of its own.
+"""Mends the few places where torch.distributed assumes that a backend is one of its own, and
+follows graph captures, which torch reports only to its own allocators.
 
 Each replacement leaves the groups of other backends as they would be without this package.
 """
@@ -15,6 +16,7 @@ from torch._C._distributed_c10d import _SymmetricMemory
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
+from fsdp_backend import _C
 from fsdp_backend._nccl_memory import rendezvous
 from fsdp_backend._process_group import ProcessGroupFSDP, find_backend
 
@@ -105,6 +107,23 @@ def _new_group(original: _Function, *args: Any, **kwargs: Any) -> Any:
     return group, store
 
 
+def _capture_begin(original: _Function, graph: object, *args: Any, **kwargs: Any) -> Any:
+    """The event that guards a freed pool block would invalidate a capture on any thread."""
+    _C.set_capturing(id(graph), True)
+    try:
+        return original(graph, *args, **kwargs)
+    except BaseException:
+        _C.set_capturing(id(graph), False)
+        raise
+
+
+def _capture_end(original: _Function, graph: object) -> Any:
+    try:
+        return original(graph)
+    finally:
+        _C.set_capturing(id(graph), False)
+
+
 def _wrap(original: _Function, replacement: _Function) -> _Function:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -114,6 +133,7 @@ def _wrap(original: _Function, replacement: _Function) -> _Function:
 
 
 def patch_torch() -> None:
+    graphs: list[object] = [torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None)]
     patches: list[tuple[list[object], str, _Function]] = [
         ([c10d], "_new_process_group_helper", _new_group),
         ([c10d], "_get_split_source", _split_source),
@@ -124,6 +144,9 @@ def patch_torch() -> None:
         ([differentiable._AllGatherBase], "backward", _all_gather_base_backward),
         ([ShardedTensor], "_get_preferred_device", _preferred_device),
         ([_SymmetricMemory], "rendezvous", rendezvous),
+        (graphs, "capture_begin", _capture_begin),
+        (graphs, "capture_end", _capture_end),
+        (graphs, "capture_end_pre", _capture_end),
     ]
     for owners, name, replacement in patches:
         for owner in owners:

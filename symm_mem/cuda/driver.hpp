@@ -15,6 +15,8 @@ namespace fsdp {
   X(cuInit, 2000)                          \
   X(cuDeviceGet, 2000)                     \
   X(cuDeviceGetAttribute, 2000)            \
+  X(cuDeviceGetUuid, 11040)                \
+  X(cuDeviceGetPCIBusId, 4010)             \
   X(cuDevicePrimaryCtxRetain, 7000)        \
   X(cuCtxPushCurrent, 4000)                \
   X(cuCtxPopCurrent, 4000)                 \

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "symm_mem/cuda/driver.hpp"
+#include "symm_mem/cuda/peer_access.hpp"
 #include "symm_mem/error.hpp"
 
 namespace fsdp {
@@ -40,6 +41,7 @@ struct Allocation {
 };
 
 // Covers every stream, so a block is safe to reuse whichever streams the program used it on.
+// Making one invalidates every capture in the context, whatever its thread and mode.
 class ContextFence : public Fence {
  public:
   explicit ContextFence(const DeviceContext& device) : device_(device), event_(makeEvent(device)) {
@@ -56,7 +58,11 @@ class ContextFence : public Fence {
 
 class GpuMemory : public MemoryDriver {
  public:
-  explicit GpuMemory(int ordinal) : device_(ordinal), stream_(makeStream(device_)) {
+  GpuMemory(int ordinal, OutsideCaptures outsideCaptures)
+      : device_(ordinal),
+        stream_(makeStream(device_)),
+        peerAccess_(device_),
+        outsideCaptures_(std::move(outsideCaptures)) {
     if (device_.attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) == 0) {
       throw Unavailable("the GPU cannot share memory through file descriptors");
     }
@@ -92,6 +98,9 @@ class GpuMemory : public MemoryDriver {
     return {allocation.exported(), bytes};
   }
 
+  std::string describe() override { return peerAccess_.describe(); }
+  void requireAccessTo(const std::string& device) override { peerAccess_.require(device); }
+
   std::byte* map(const Descriptor& memory, size_t bytes) override {
     const ContextScope scope(device_);
     Allocation allocation;
@@ -125,18 +134,24 @@ class GpuMemory : public MemoryDriver {
     FSDP_CU(cuStreamSynchronize, stream_.get());
   }
 
-  std::unique_ptr<Fence> fence() override { return std::make_unique<ContextFence>(device_); }
+  std::unique_ptr<Fence> fence() override {
+    std::unique_ptr<Fence> made;
+    outsideCaptures_([&] { made = std::make_unique<ContextFence>(device_); });
+    return made;
+  }
 
  private:
   DeviceContext device_;
   OwnedStream stream_;
+  PeerAccess peerAccess_;
+  OutsideCaptures outsideCaptures_;
   CUmemAllocationProp properties_{};
 };
 
 }  // namespace
 
-std::unique_ptr<MemoryDriver> openGpuMemory(int ordinal) {
-  return std::make_unique<GpuMemory>(ordinal);
+std::unique_ptr<MemoryDriver> openGpuMemory(int ordinal, OutsideCaptures outsideCaptures) {
+  return std::make_unique<GpuMemory>(ordinal, std::move(outsideCaptures));
 }
 
 // GPUs on a single node's switch have the attribute too. The allocation needs an IMEX channel.

@@ -46,20 +46,22 @@ Window VmmProvider::allocate(size_t bytes) {
   auto mapping = std::make_unique<DeviceMapping>(driver_, memory, bytes);
   // Before any peer can signal into it.
   driver_.zero(mapping->data(), bytes);
-  std::string handle =
-      joinFields({kName, mapping->offer(std::move(memory)), std::to_string(bytes)});
+  std::string handle = joinFields(
+      {kName, mapping->offer(std::move(memory)), std::to_string(bytes), driver_.describe()});
   return {std::move(mapping), std::move(handle)};
 }
 
 Window VmmProvider::adopt(std::byte* data) {
   auto [memory, bytes] = driver_.share(data);
   auto mapping = std::make_unique<ForeignMapping>(data, bytes, std::move(memory));
-  std::string handle = joinFields({kName, mapping->ticket(), std::to_string(bytes)});
+  std::string handle =
+      joinFields({kName, mapping->ticket(), std::to_string(bytes), driver_.describe()});
   return {std::move(mapping), std::move(handle)};
 }
 
 std::unique_ptr<Mapping> VmmProvider::map(const std::string& handle) {
-  const auto fields = splitHandle(handle, kName, 3);
+  const auto fields = splitHandle(handle, kName, 4);
+  driver_.requireAccessTo(fields[3]);
   return std::make_unique<DeviceMapping>(driver_, claimDescriptor(fields[1]),
                                          parseNumber(fields[2]));
 }

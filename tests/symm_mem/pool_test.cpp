@@ -29,9 +29,11 @@ struct BusyProvider : HeapProvider {
   };
 
   std::unique_ptr<Fence> fence() override {
+    if (capturing) throw Unavailable("a graph is being captured");
     return std::make_unique<NumberedFence>(finished, ++made);
   }
 
+  bool capturing = false;
   int made = 0;
   int finished = 0;
 };
@@ -143,6 +145,18 @@ TEST(Pool, ReusesABlockOnlyOnceItsFenceHasPassed) {
   EXPECT_THROW(pool.allocate(512, 1024), Unavailable);
   provider.finished = 2;
   EXPECT_EQ(pool.allocate(512, 1024), blocks[1]);
+}
+
+TEST(Pool, KeepsAFreedBlockOutOfUseWhileNoFenceCanBeMade) {
+  BusyProvider provider;
+  Pool pool(provider);
+  std::byte* freed = pool.allocate(512, 1024);
+  pool.free(freed);
+  provider.finished = 1;
+  provider.capturing = true;
+  EXPECT_NE(pool.allocate(512, 1024), freed);
+  provider.capturing = false;
+  EXPECT_EQ(pool.allocate(512, 1024), freed);
 }
 
 TEST(Pool, LocatesOnlyWhatLiesInOneLiveBlock) {

@@ -67,7 +67,6 @@ class SimulatedMemory : public MemoryDriver {
     if (bytes % kGranularity != 0) throw Unavailable("a size that is not whole granules");
     Descriptor file(checkSystem(memfd_create("simulated-device", MFD_CLOEXEC), "memfd_create"));
     checkSystem(ftruncate(file.get(), static_cast<off_t>(bytes)), "ftruncate");
-    justCreated_ = file.get();
     return file;
   }
 
@@ -87,9 +86,12 @@ class SimulatedMemory : public MemoryDriver {
     return {Descriptor(checkSystem(dup(memory.get()), "dup")), bytes};
   }
 
+  std::string describe() override { return {}; }
+  void requireAccessTo(const std::string& /*device*/) override {
+    if (lacksPeerAccess) throw Unavailable("no peer access");
+  }
+
   std::byte* map(const Descriptor& memory, size_t bytes) override {
-    const bool own = justCreated_.exchange(-1) == memory.get();
-    if (!own && lacksPeerAccess) throw Unavailable("no peer access");
     return space_.map(memory, bytes);
   }
 
@@ -118,7 +120,6 @@ class SimulatedMemory : public MemoryDriver {
 
   AddressSpace& space_;
   SimulatedDevice& device_;
-  std::atomic<int> justCreated_{-1};
   std::map<std::byte*, std::pair<Descriptor, size_t>> foreign_;  // of the rank's thread
 };
 

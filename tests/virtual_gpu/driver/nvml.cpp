@@ -101,6 +101,7 @@ Result nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle* handle) {
 Result nvmlDeviceGetHandleByPciBusId_v2(const char* busId, Handle* handle) {
   const char* bus = strchr(busId, ':');
   if (bus == nullptr) return kInvalidArgument;
+  if (links() == "unknown") return kNotFound;
   const Result result = check(*handle = strtoul(bus + 1, nullptr, 16));
   return result == kInvalidArgument ? kNotFound : result;
 }
