@@ -7,6 +7,7 @@ namespace fsdp {
 
 WorkPtr Engine::run(Exchange exchange, Timing timing) {
   const auto type = exchange.listed ? c10d::OpType::ALLTOALL : c10d::OpType::ALLTOALL_BASE;
+  takeInputs(exchange, timing.async);
   Job job{type, timing.async, exchange.outputs.tensors, {}};
   job.timeout = timing.timeout;
   job.body = [this, timing, exchange = std::move(exchange)] {

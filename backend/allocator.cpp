@@ -102,6 +102,13 @@ Pool::Usage poolUsage() {
   return total;
 }
 
+bool isSymmetric(const at::Tensor& tensor) {
+  const std::lock_guard lock(registry().mutex);
+  const auto pool = registry().pools.find(indexOf(tensor.device()));
+  const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
+  return pool != registry().pools.end() && pool->second.locate(data, tensor.nbytes()).has_value();
+}
+
 std::optional<std::string> adoptSegment(c10::DeviceIndex device, uintptr_t address) {
   static std::once_flag listening;
   std::call_once(listening, listenForFreedSegments, disownSegment);

@@ -12,6 +12,8 @@ Pool& poolOn(at::Device device);
 // Over all devices' pools.
 Pool::Usage poolUsage();
 
+bool isSymmetric(const at::Tensor& tensor);
+
 // Lets peers map a segment of torch's CUDA allocator, until that frees it. Returns why it cannot.
 std::optional<std::string> adoptSegment(c10::DeviceIndex device, uintptr_t address);
 

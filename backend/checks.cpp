@@ -2,6 +2,8 @@
 
 #include <ATen/MemoryOverlap.h>
 
+#include "backend/delegation.hpp"
+
 namespace fsdp {
 namespace {
 
@@ -244,6 +246,18 @@ void checkExchange(const Exchange& exchange, int ranks) {
   const bool countsElements = exchange.isEven() && exchange.device().is_cuda();
   checkRows(exchange.inputs, "input", ranks, countsElements);
   checkRows(exchange.outputs, "output", ranks, countsElements);
+}
+
+void checkDelegated(const Tensors& outputs, const Tensors& inputs) {
+  const auto check = [](const Tensors& tensors, const char* list, bool written) {
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      const at::Tensor& tensor = tensors[index];
+      if (!isStrided(tensor) || tensor.unsafeGetTensorImpl()->is_python_dispatch()) continue;
+      MemoryChecker(tensor.device()).check(tensor, {list, index}, written);
+    }
+  };
+  check(outputs, "outputs", /*written=*/true);
+  check(inputs, "inputs", /*written=*/false);
 }
 
 void checkRegistration(const Tensors& tensors) {

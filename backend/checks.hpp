@@ -9,6 +9,8 @@ namespace fsdp {
 
 void checkRequest(const Request& request, int rank, int ranks);
 void checkExchange(const Exchange& exchange, int ranks);
+// What the stock backends take on trust. The rest is left to them.
+void checkDelegated(const Tensors& outputs, const Tensors& inputs);
 void checkRegistration(const Tensors& tensors);
 
 }  // namespace fsdp

@@ -85,8 +85,11 @@ WorkPtr CoalescingBlock::close(const BackendPtr& nccl) {
 
   if (!calls.empty()) {
     nccl->startCoalescing();
-    for (const auto& call : calls) call();
+    for (const auto& [call, sequel] : calls) call();
     WorkPtr grouped = nccl->endCoalescing();
+    for (const auto& [call, sequel] : calls) {
+      if (sequel) grouped = sequel(std::move(grouped));
+    }
     if (works.empty()) return grouped;
     if (grouped) works.push_back(std::move(grouped));
   }
@@ -99,10 +102,10 @@ WorkPtr CoalescingBlock::track(WorkPtr work) {
   return works_.emplace_back(std::move(work));
 }
 
-WorkPtr CoalescingBlock::callOrHold(std::function<WorkPtr()> call) {
-  if (!isOpen_) return call();
+WorkPtr CoalescingBlock::callOrHold(std::function<WorkPtr()> call, Sequel sequel) {
+  if (!isOpen_) return sequel ? sequel(call()) : call();
   const std::lock_guard lock(mutex_);
-  heldBack_.push_back(std::move(call));
+  heldBack_.emplace_back(std::move(call), std::move(sequel));
   return nullptr;  // as NCCL does within a block
 }
 

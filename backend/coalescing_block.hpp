@@ -19,14 +19,16 @@ class CoalescingBlock {
 
   // Passes `work` on, and keeps it too if a block is open.
   WorkPtr track(WorkPtr work);
-  // Makes a point-to-point call to NCCL, now or when the block ends.
-  WorkPtr callOrHold(std::function<WorkPtr()> call);
+  // Takes the Work of NCCL's, and returns one that covers more.
+  using Sequel = std::function<WorkPtr(WorkPtr)>;
+  // Makes a point-to-point call to NCCL, now or when the block ends. `sequel` may be empty.
+  WorkPtr callOrHold(std::function<WorkPtr()> call, Sequel sequel);
 
  private:
   std::atomic<bool> isOpen_{false};
   std::mutex mutex_;
   std::vector<WorkPtr> works_;
-  std::vector<std::function<WorkPtr()>> heldBack_;
+  std::vector<std::pair<std::function<WorkPtr()>, Sequel>> heldBack_;
 };
 
 }  // namespace fsdp

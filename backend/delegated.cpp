@@ -2,9 +2,11 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "backend/checks.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/process_group.hpp"
 #include "backend/stock_path.hpp"
+#include "backend/versions.hpp"
 #include "symm_mem/error.hpp"
 
 namespace fsdp {
@@ -27,10 +29,34 @@ Tensors flatten(const std::vector<Tensors>& lists) {
   return all;
 }
 
+std::vector<size_t> lengthsOf(const std::vector<Tensors>& lists) {
+  std::vector<size_t> lengths(lists.size());
+  std::ranges::transform(lists, lengths.begin(), &Tensors::size);
+  return lengths;
+}
+
+std::vector<Tensors> unflatten(const Tensors& all, const std::vector<size_t>& lengths) {
+  std::vector<Tensors> lists;
+  lists.reserve(lengths.size());
+  at::TensorList rest = all;
+  for (const size_t length : lengths) {
+    lists.push_back(rest.slice(0, length).vec());
+    rest = rest.slice(length);
+  }
+  return lists;
+}
+
 WorkPtr ProcessGroupFSDP::delegate(Delegation delegation) {
   ++collectives_;
   const Tensors& tensors = delegation.inputs.empty() ? delegation.outputs : delegation.inputs;
   const at::Device device = tensors.empty() ? at::kCPU : tensors[0].device();
+  if (delegation.root && delegation.isInPlace() && tensors.size() == 1) {
+    delegation.writes = (delegation.root == rank_) == (delegation.type == OpType::REDUCE);
+  }
+  checkOrRefuse(delegation.name, device, [&] {
+    checkDelegated(delegation.writes ? delegation.outputs : Tensors(), delegation.inputs);
+  });
+  bumpVersions(delegation, rank_, size_);
   Engine& engine = engineFor(device);
   try {
     return block_.track(tracer_.trace(delegation.name, delegation.inputs, delegation.outputs,
@@ -46,28 +72,31 @@ WorkPtr ProcessGroupFSDP::allreduce_sparse(Tensors& tensors,
                                            const c10d::AllreduceOptions& options) {
   group_.fallBack("all_reduce", "the tensor is sparse");
   return delegate("all_reduce", OpType::_ALLREDUCE_SPARSE, tensors, tensors, options,
-                  [tensors](auto& stock, const auto& chosen) mutable {
-                    return stock.allreduce_sparse(tensors, chosen);
+                  [](auto& stock, Tensors&, Tensors& terms, const auto& chosen) {
+                    return stock.allreduce_sparse(terms, chosen);
                   });
 }
 
 WorkPtr ProcessGroupFSDP::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   return delegate("broadcast", OpType::BROADCAST, tensors, tensors, options,
-                  [tensors](auto& stock, const auto& chosen) mutable {
-                    return stock.broadcast(tensors, chosen);
+                  [](auto& stock, Tensors&, Tensors& plain, const auto& chosen) {
+                    return stock.broadcast(plain, chosen);
                   });
 }
 
 WorkPtr ProcessGroupFSDP::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   return delegate("reduce", OpType::REDUCE, tensors, tensors, options,
-                  [tensors](auto& stock, auto chosen) mutable {
-                    if (tensors.size() != 1 || !ncclMisreadsFactor(chosen.reduceOp, tensors[0])) {
-                      return stock.reduce(tensors, chosen);
+                  [](auto& stock, Tensors&, Tensors& plain, auto chosen) {
+                    if (plain.size() != 1) return stock.reduce(plain, chosen);
+                    const bool isRoot = stock.getRank() == chosen.rootRank;
+                    Tensors terms = plain;
+                    if (ncclMisreadsFactor(chosen.reduceOp, plain[0])) {
+                      terms[0] = premultiplied(chosen.reduceOp, plain[0].data());
+                      if (isRoot) terms[0] = plain[0].data().copy_(terms[0]);
+                      chosen.reduceOp = c10d::ReduceOp::SUM;
+                    } else if (!isRoot && plain[0].is_cpu()) {
+                      terms[0] = plain[0].clone();  // Gloo leaves partial sums in it
                     }
-                    Tensors terms{premultiplied(chosen.reduceOp, tensors[0].data())};
-                    if (stock.getRank() == chosen.rootRank)
-                      terms[0] = tensors[0].data().copy_(terms[0]);
-                    chosen.reduceOp = c10d::ReduceOp::SUM;
                     return stock.reduce(terms, chosen);
                   });
 }
@@ -75,31 +104,37 @@ WorkPtr ProcessGroupFSDP::reduce(Tensors& tensors, const c10d::ReduceOptions& op
 WorkPtr ProcessGroupFSDP::gather(std::vector<Tensors>& outputs, Tensors& inputs,
                                  const c10d::GatherOptions& options) {
   return delegate("gather", OpType::GATHER, inputs, flatten(outputs), options,
-                  [outputs, inputs](auto& stock, const auto& chosen) mutable {
-                    return stock.gather(outputs, inputs, chosen);
+                  [lengths = lengthsOf(outputs)](auto& stock, Tensors& parts, Tensors& own,
+                                                 const auto& chosen) {
+                    auto lists = unflatten(parts, lengths);
+                    return stock.gather(lists, own, chosen);
                   });
 }
 
 WorkPtr ProcessGroupFSDP::gather_into_tensor(at::Tensor& output, at::Tensor& input,
                                              const c10d::GatherOptions& options) {
-  Tensors inputs{input.reshape(-1)};
+  Tensors inputs{input};
   std::vector<Tensors> outputs;
   checkOrRefuse("gather", input.device(), [&] {
     if (options.rootRank != rank_) return;
     TORCH_CHECK_VALUE(output.is_contiguous() && output.numel() == size_ * input.numel(),
                       "the output must be contiguous and have ", size_, " times the ",
                       input.numel(), " elements of the input");
-    outputs.push_back(output.detach().view({size_, input.numel()}).unbind());
+    at::DimVector stacked{size_};
+    stacked.append(input.sizes().begin(), input.sizes().end());
+    outputs.push_back(output.detach().view(stacked).unbind());
   });
   return gather(outputs, inputs, options);
 }
 
 WorkPtr ProcessGroupFSDP::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                                   const c10d::ScatterOptions& options) {
-  return delegate("scatter", OpType::SCATTER, flatten(inputs), outputs, options,
-                  [outputs, inputs](auto& stock, const auto& chosen) mutable {
-                    return stock.scatter(outputs, inputs, chosen);
-                  });
+  return delegate(
+      "scatter", OpType::SCATTER, flatten(inputs), outputs, options,
+      [lengths = lengthsOf(inputs)](auto& stock, Tensors& own, Tensors& parts, const auto& chosen) {
+        auto lists = unflatten(parts, lengths);
+        return stock.scatter(own, lists, chosen);
+      });
 }
 
 WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
@@ -137,7 +172,7 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
   }
   for (auto& event : gpuWork) event = forAnyThread(std::move(event));
   return delegate("barrier", OpType::BARRIER, {}, {}, options,
-                  [gpuWork](auto& stock, const auto& chosen) {
+                  [gpuWork](auto& stock, Tensors&, Tensors&, const auto& chosen) {
                     for (const auto& event : gpuWork) {
                       const RelaxedCaptureMode relaxed(event->device());
                       event->synchronize();
@@ -148,7 +183,7 @@ WorkPtr ProcessGroupFSDP::barrier(const c10d::BarrierOptions& options) {
 
 void ProcessGroupFSDP::monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) {
   delegate("monitored_barrier", OpType::BARRIER, {}, {}, blocking(options),
-           [waitAllRanks](auto& stock, const auto& chosen) {
+           [waitAllRanks](auto& stock, Tensors&, Tensors&, const auto& chosen) {
              waitInStock([&stock, chosen, waitAllRanks] {
                const auto start = Clock::now();
                try {
@@ -168,36 +203,56 @@ void ProcessGroupFSDP::monitoredBarrier(const c10d::BarrierOptions& options, boo
 // These involve two ranks, so they have no turn among the group's collectives.
 WorkPtr ProcessGroupFSDP::pointToPoint(std::string_view name, const Tensors& tensors,
                                        std::optional<int> peer, int tag,
-                                       std::function<WorkPtr()> call) {
-  runBody([&] { group_.health->throwIfFailed(); });
-  WorkPtr work = tensors[0].is_cuda() ? block_.callOrHold(std::move(call))
-                                      : block_.track(guardTransfer(call, name, peer, tag, group_));
-  group_.report.countCall(name, Report::kStock, name == "send" ? tensors[0].nbytes() : 0);
+                                       std::function<WorkPtr(c10d::Backend&, Tensors&)> call) {
+  const bool sends = name == "send";
+  const at::Device device = tensors.at(0).device();
+  c10d::Backend& stock = stockFor(device);
+  checkDelegated(sends ? Tensors() : tensors, tensors);
+  if (peer) tracer_.tracePointToPoint(sends, tensors[0], *peer);
+  if (!sends) bumpVersionsOfReceived(tensors);
+  Tensors plain;
+  runBody([&] {
+    group_.health->throwIfFailed();
+    plain = sends ? plainInputs(tensors) : plainOutputs(tensors);
+  });
+  const auto begin = [&stock, plain, call = std::move(call)] {
+    Tensors given = plain;
+    return call(stock, given);
+  };
+
+  std::function<void()> finish = [] {};
+  CoalescingBlock::Sequel sequel;
+  if (!sends && needsCopies(tensors)) {
+    finish = [tensors, plain] { copyBack(tensors, plain); };
+    sequel = [this, device, peer, tensors, finish](WorkPtr transfer) {
+      return static_cast<CudaEngine&>(engineFor(device))
+          .afterTransfer(std::move(transfer), peer.value_or(rank_), tensors, finish);
+    };
+  }
+  WorkPtr work = device.is_cuda()
+                     ? block_.callOrHold(begin, std::move(sequel))
+                     : block_.track(guardTransfer(begin, finish, name, peer, tag, group_));
+  group_.report.copiedBytes += bytesCopied(tensors, plain);
+  group_.report.countCall(name, Report::kStock, sends ? tensors[0].nbytes() : 0);
   return work;
 }
 
 WorkPtr ProcessGroupFSDP::send(Tensors& tensors, int destination, int tag) {
-  c10d::Backend& stock = stockFor(tensors.at(0).device());
-  tracer_.tracePointToPoint(/*sends=*/true, tensors[0], destination);
-  return pointToPoint("send", tensors, destination, tag,
-                      [&stock, tensors, destination, tag]() mutable {
-                        return stock.send(tensors, destination, tag);
-                      });
+  return pointToPoint("send", tensors, destination, tag, [=](c10d::Backend& stock, Tensors& plain) {
+    return stock.send(plain, destination, tag);
+  });
 }
 
 WorkPtr ProcessGroupFSDP::recv(Tensors& tensors, int source, int tag) {
-  c10d::Backend& stock = stockFor(tensors.at(0).device());
-  tracer_.tracePointToPoint(/*sends=*/false, tensors[0], source);
-  return pointToPoint("recv", tensors, source, tag, [&stock, tensors, source, tag]() mutable {
-    return stock.recv(tensors, source, tag);
+  return pointToPoint("recv", tensors, source, tag, [=](c10d::Backend& stock, Tensors& plain) {
+    return stock.recv(plain, source, tag);
   });
 }
 
 WorkPtr ProcessGroupFSDP::recvAnysource(Tensors& tensors, int tag) {
-  c10d::Backend& stock = stockFor(tensors.at(0).device());
-  return pointToPoint("recv", tensors, std::nullopt, tag, [&stock, tensors, tag]() mutable {
-    return stock.recvAnysource(tensors, tag);
-  });
+  return pointToPoint(
+      "recv", tensors, std::nullopt, tag,
+      [=](c10d::Backend& stock, Tensors& plain) { return stock.recvAnysource(plain, tag); });
 }
 
 }  // namespace fsdp

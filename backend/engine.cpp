@@ -18,9 +18,10 @@ constexpr std::string_view kRefused = "a collective that failed on its own argum
 }  // namespace
 
 void runBody(const std::function<void()>& body) {
-  // As for any collective, neither autograd nor a dispatch mode sees the tensor operations inside.
+  // As for any collective, neither autograd nor a mode sees the tensor operations inside.
   const at::AutoDispatchBelowADInplaceOrView belowAutograd;
-  const c10::impl::ExcludeDispatchKeyGuard belowModes(c10::python_ks);
+  const c10::impl::ExcludeDispatchKeyGuard belowModes(c10::python_ks |
+                                                      c10::autocast_dispatch_keyset);
   postponeInterrupts();
   try {
     body();
@@ -47,6 +48,7 @@ Engine::Engine(Group& group, BackendPtr stock, BackendPtr gloo, at::Device devic
 }
 
 WorkPtr Engine::run(Request request, Timing timing) {
+  takeInputs(request, timing.async);
   Job job{request.opType(), timing.async, request.outputs(), {}};
   job.timeout = timing.timeout;
   job.body = [this, timing, request = std::move(request)] {
@@ -161,8 +163,19 @@ void Engine::announce(std::string_view name, std::string description) {
 }
 
 WorkPtr Engine::callStock(const Delegation& delegation, bool async) {
-  WorkPtr work = delegation.call(*stock_, async);
+  const bool inPlace = delegation.isInPlace();
+  Tensors inputs;
+  Tensors outputs;
+  failIfHalfway([&] {
+    inputs = plainInputs(delegation.inputs);
+    if (!inPlace) outputs = plainOutputs(delegation.outputs);
+  });
+  group_.report.copiedBytes +=
+      bytesCopied(delegation.inputs, inputs) + bytesCopied(delegation.outputs, outputs);
+  WorkPtr work = delegation.call(*stock_, async, outputs, inputs);
   if (!async) awaitStock(work);
+  if (delegation.writes) copyBack(delegation.outputs, inPlace ? inputs : outputs);
+
   uint64_t bytes = 0;
   for (const at::Tensor& input : delegation.inputs) {
     bytes += input.is_sparse() ? input._values().nbytes() : input.numel() * input.itemsize();

@@ -2,9 +2,11 @@
 // of each. The group owns it, and any thread may call it. Its channel is opened at first use.
 #pragma once
 
+#include "backend/delegation.hpp"
 #include "backend/exchange.hpp"
 #include "backend/gloo_guard.hpp"
 #include "backend/group.hpp"
+#include "backend/input_copier.hpp"
 #include "backend/job.hpp"
 #include "backend/request.hpp"
 #include "backend/split_check.hpp"
@@ -13,19 +15,6 @@
 #include "symm_mem/node.hpp"
 
 namespace fsdp {
-
-// A call that the stock backend makes for us.
-struct Delegation {
-  std::string_view name;
-  c10d::OpType type;
-  bool async;
-  Tensors inputs;
-  Tensors outputs;
-  std::function<WorkPtr(c10d::Backend& stock, bool async)> call;
-  std::chrono::milliseconds timeout;
-  std::optional<int64_t> root{};
-  std::optional<c10d::ReduceOp> op{};
-};
 
 // The part of any call's options that says how to wait for it.
 struct Timing {
@@ -72,6 +61,18 @@ class Engine {
   Engine(Group& group, BackendPtr stock, BackendPtr gloo, at::Device device, Limits limits);
 
   virtual WorkPtr submit(Job job) = 0;
+  // On the host, those of the calls that are queued or running.
+  virtual Tensors unfinishedOutputs() { return {}; }
+  // See InputCopier. Without memory for the copies, the call becomes a blocking one.
+  template <class AnyCall>
+  void takeInputs(AnyCall& call, bool& async) {
+    if (!async || !device_.is_cpu()) return;
+    try {
+      runBody([&] { InputCopier(group_, unfinishedOutputs()).copyInputs(call); });
+    } catch (const c10::Error&) {
+      async = false;
+    }
+  }
   // These run in a job. The first is collective over the node's ranks and the second over the
   // group's, and each throws Unavailable on all of those alike. The second returns its staging.
   virtual std::shared_ptr<Channel> openChannel(Rendezvous& node,
@@ -102,7 +103,7 @@ class Engine {
   void failBoard(const std::string& failure);
   // Checks that all ranks are at a call of this name and description, if the channel is open.
   void announce(std::string_view name, std::string description = {});
-  // Makes the delegated call, and counts it.
+  // Makes the delegated call, and counts it. If it is `async`, its tensors must need no copies.
   WorkPtr callStock(const Delegation& delegation, bool async);
   std::shared_ptr<Channel> sharedChannel();
   // These two are collective, and throw Unavailable on all ranks alike.

@@ -64,7 +64,8 @@ std::shared_ptr<Health> makeHealth(const BackendPtr& gloo, std::shared_ptr<KeyVa
                                  const std::exception& error);
 
 // Begins one of Gloo's sends or receives. `peer` is nothing for a receive from any rank.
-WorkPtr guardTransfer(const std::function<WorkPtr()>& begin, std::string_view name,
-                      std::optional<int> peer, int tag, const Group& group);
+// `finish` runs in the wait that sees it end.
+WorkPtr guardTransfer(const std::function<WorkPtr()>& begin, std::function<void()> finish,
+                      std::string_view name, std::optional<int> peer, int tag, const Group& group);
 
 }  // namespace fsdp

@@ -57,9 +57,10 @@ struct Party {
 
 class Transfer : public c10d::Work {
  public:
-  Transfer(WorkPtr transfer, Party party)
+  Transfer(WorkPtr transfer, std::function<void()> onArrival, Party party)
       : c10d::Work(party.gloo().getRank(), transfer->retrieveOpType()),
         transfer_(std::move(transfer)),
+        onArrival_(std::move(onArrival)),
         party_(std::move(party)) {}
 
   int sourceRank() const override { return transfer_->sourceRank(); }
@@ -80,28 +81,30 @@ class Transfer : public c10d::Work {
       finishAndThrow(std::current_exception());
     }
     if (!*arrived) return false;
+    runBody(onArrival_);
     finish();
     return c10d::Work::wait(kNoTimeout);
   }
 
  private:
   const WorkPtr transfer_;
+  const std::function<void()> onArrival_;
   const Party party_;
 };
 
 }  // namespace
 
-WorkPtr guardTransfer(const std::function<WorkPtr()>& begin, std::string_view name,
-                      std::optional<int> peer, int tag, const Group& group) {
+WorkPtr guardTransfer(const std::function<WorkPtr()>& begin, std::function<void()> finish,
+                      std::string_view name, std::optional<int> peer, int tag, const Group& group) {
   Party party{name, peer, tag, group.connections, group.health};
   if (!party.isSurelyConnected()) {
     const auto transfer = std::make_shared<WorkPtr>();
     // Gloo may connect the pair first, and then waits for the peer.
     party.awaitPeer(kNoTimeout, {[begin, transfer] { *transfer = begin(); }});
-    return c10::make_intrusive<Transfer>(*transfer, std::move(party));
+    return c10::make_intrusive<Transfer>(*transfer, std::move(finish), std::move(party));
   }
   try {
-    return c10::make_intrusive<Transfer>(begin(), party);
+    return c10::make_intrusive<Transfer>(begin(), std::move(finish), party);
   } catch (const std::runtime_error& error) {
     runBody([&] { loseConnection(party.gloo(), *party.health, party.title(), error); });
     throw;

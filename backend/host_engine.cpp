@@ -6,6 +6,7 @@
 #include "backend/self_test.hpp"
 #include "backend/tracing/tracer.hpp"
 #include "coalescing/network/host_network.hpp"
+#include "symm_mem/error.hpp"
 #include "symm_mem/host_provider.hpp"
 
 namespace fsdp {
@@ -17,9 +18,12 @@ class HostEngine final : public Engine {
  public:
   HostEngine(Group& group, const BackendPtr& gloo)
       : Engine(group, gloo, gloo, at::kCPU, {kMaxRanks, kHostStagingBytes}),
-        queue_(group.rank, [health = std::weak_ptr(group.health)] {
-          if (const auto alive = health.lock()) noticeInterrupt(*alive);
-        }) {
+        queue_(
+            group.rank,
+            [health = std::weak_ptr(group.health)] {
+              if (const auto alive = health.lock()) noticeInterrupt(*alive);
+            },
+            [this] { failForRace(); }) {
     group.health->listen(this, [this](const std::string& failure) { failBoard(failure); });
   }
   // NOLINTNEXTLINE(bugprone-exception-escape): a call's error goes to its Work
@@ -29,6 +33,7 @@ class HostEngine final : public Engine {
   }
 
   WorkPtr delegate(Delegation delegation) override {
+    takeInputs(delegation, delegation.async);
     Job job{delegation.type, delegation.async, delegation.outputs, {}};
     job.timeout = delegation.timeout;
     job.body = [this, delegation = std::move(delegation)] {
@@ -49,6 +54,17 @@ class HostEngine final : public Engine {
 
  private:
   HostChannel& channel() { return static_cast<HostChannel&>(*channel_); }
+
+  void failForRace() const {
+    if (group_.size == 1) return;
+    group_.health->fail(concat(
+        "on rank ", group_.rank,
+        ", a future's callback made a collective after another of the same kind and size that was "
+        "issued later, so ranks may have paired the two differently. Wait for the callback before "
+        "the next such call, or give callbacks a group of their own"));
+  }
+
+  Tensors unfinishedOutputs() override { return queue_.unfinishedOutputs(); }
 
   WorkPtr submit(Job job) override {
     tracing::traceJob(job);

@@ -5,7 +5,9 @@
 #include <condition_variable>
 #include <deque>
 
+#include "backend/callback_order.hpp"
 #include "backend/interrupts.hpp"
+#include "symm_mem/errand.hpp"
 #include "symm_mem/thread.hpp"
 
 namespace fsdp {
@@ -17,6 +19,8 @@ constexpr size_t kMostWaiting = 1024;
 constexpr std::chrono::seconds kLongestHoldBack{5};
 
 thread_local const void* servedQueue = nullptr;
+// The queue whose future's callbacks this thread is running, and their position in its order.
+thread_local std::pair<const void*, CallbackOrder::Position> inCallbackOf{};
 std::atomic<int64_t> unsettledCalls{0};
 
 }  // namespace
@@ -28,23 +32,31 @@ struct HostQueue::State {
     bool placeholder;
   };
 
-  // Runs the oldest entry, and releases the lock meanwhile.
-  void runNext(std::unique_lock<std::mutex>& lock);
+  // Runs the oldest entry, and releases the lock meanwhile. Returns its Work if that has a future,
+  // which is still to be settled.
+  c10::intrusive_ptr<Work> runNext(std::unique_lock<std::mutex>& lock);
   // Returns when the first `count` entries have run. The caller runs any that nobody has taken.
   void runThrough(uint64_t count, std::unique_lock<std::mutex>& lock);
+  // Returns when some thread has begun to settle that call's future, if it was left to the workers.
+  void ensureSettling(uint64_t ticket, std::unique_lock<std::mutex>& lock);
+  void settleOnSpareThread(c10::intrusive_ptr<Work> work, std::unique_lock<std::mutex>& lock);
   void holdBack(std::unique_lock<std::mutex>& lock);
   void serve();
 
   std::function<void()> whileWaiting;
-  std::mutex mutex;
+  CallbackOrder callbackOrder;
+  std::mutex mutex;  // for the members below
   std::condition_variable workerNeeded;
+  std::condition_variable futureTaken;
   std::condition_variable entryFinished;
   std::deque<Entry> waiting;
+  // By ticket, the calls that a caller has run and whose futures are left to the workers.
+  std::map<uint64_t, c10::intrusive_ptr<Work>> unsettled;
   uint64_t submitted = 0;
   uint64_t finished = 0;
   uint64_t lastRealCall = 0;
   std::optional<uint64_t> stalledAt;
-  bool running = false;
+  const Work* running = nullptr;
   bool closed = false;
 };
 
@@ -65,7 +77,12 @@ class HostQueue::Work : public c10d::Work {
       awaitCompletion(timeout);
     }
     preferInterrupt([&] { c10d::Work::wait(kNoTimeout); });
-    if (const FuturePtr future = existingFuture()) future->wait();
+    if (const FuturePtr future = existingFuture()) {
+      std::unique_lock lock(state_->mutex);
+      state_->ensureSettling(ticket_, lock);
+      lock.unlock();
+      future->wait();
+    }
     return true;
   }
 
@@ -78,21 +95,35 @@ class HostQueue::Work : public c10d::Work {
     const std::lock_guard lock(mutex_);
     if (!future_) {
       future_ = makeTensorsFuture();
-      if (completed_) settle(future_);
+      if (completed_) {
+        fulfil(*future_);
+      } else {
+        position_ = state_->callbackOrder.expectCallbacks();
+      }
     }
     return future_;
   }
 
-  void complete(std::exception_ptr error) {
-    FuturePtr future;
-    {
-      const std::lock_guard lock(mutex_);
-      completed_ = true;
-      exception_ = std::move(error);
-      future = future_;
-    }
+  uint64_t ticket() const { return ticket_; }
+  const Tensors& outputs() const { return outputs_; }
+
+  // Returns whether it has a future, for which settle() must follow.
+  bool complete(std::exception_ptr error) {
+    const std::lock_guard lock(mutex_);
+    completed_ = true;
+    exception_ = std::move(error);
     cv_.notify_all();
-    if (future) settle(future);
+    return future_ != nullptr;
+  }
+
+  // Runs the future's callbacks.
+  static void settle(c10::intrusive_ptr<Work> work) {
+    const auto outer = std::exchange(inCallbackOf, {work->state_.get(), work->position_});
+    work->fulfil(*work->future_);
+    inCallbackOf = outer;
+    work->state_->callbackOrder.callbacksHaveRun();
+    work.reset();  // first, as freeing a tensor may need the interpreter
+    --unsettledCalls;
   }
 
  private:
@@ -113,11 +144,11 @@ class HostQueue::Work : public c10d::Work {
     return future_;
   }
 
-  void settle(const FuturePtr& future) const {
+  void fulfil(c10::ivalue::Future& future) const {
     if (exception_) {
-      future->setError(exception_);
+      future.setError(exception_);
     } else {
-      future->markCompleted(c10::IValue(outputs_));
+      future.markCompleted(c10::IValue(outputs_));
     }
   }
 
@@ -125,46 +156,74 @@ class HostQueue::Work : public c10d::Work {
   const std::shared_ptr<State> state_;
   const uint64_t ticket_;
   FuturePtr future_;
+  CallbackOrder::Position position_ = 0;
 };
 
-void HostQueue::State::runNext(std::unique_lock<std::mutex>& lock) {
-  {
-    Entry entry = std::move(waiting.front());
-    waiting.pop_front();
-    running = true;
-    lock.unlock();
-    std::exception_ptr error;
-    try {
-      runBody(entry.body);
-    } catch (const std::exception&) {
-      error = std::current_exception();
-    }
+c10::intrusive_ptr<HostQueue::Work> HostQueue::State::runNext(std::unique_lock<std::mutex>& lock) {
+  Entry entry = std::move(waiting.front());
+  waiting.pop_front();
+  running = entry.work.get();
+  lock.unlock();
+  std::exception_ptr error;
+  try {
+    runBody(entry.body);
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
 
-    // The queue moves on before the future's callbacks run, as they may make calls of their own.
-    lock.lock();
-    running = false;
-    ++finished;
-    if (!waiting.empty()) workerNeeded.notify_one();
-    lock.unlock();
-    entryFinished.notify_all();
-    entry.body = nullptr;
-    entry.work->complete(error);
+  // The queue moves on before the future's callbacks run, as they may make calls of their own.
+  lock.lock();
+  running = nullptr;
+  ++finished;
+  if (!waiting.empty()) workerNeeded.notify_one();
+  lock.unlock();
+  entryFinished.notify_all();
+  entry.body = nullptr;
+  if (!entry.work->complete(std::move(error))) {
     entry.work.reset();
     if (!entry.placeholder) --unsettledCalls;
   }
   lock.lock();
+  return std::move(entry.work);
 }
 
 void HostQueue::State::runThrough(uint64_t count, std::unique_lock<std::mutex>& lock) {
   while (finished < count) {
-    if (!running) {
-      runNext(lock);
-    } else if (entryFinished.wait_for(lock, kInterruptInterval) == std::cv_status::timeout) {
+    if (running != nullptr) {
+      if (entryFinished.wait_for(lock, kInterruptInterval) != std::cv_status::timeout) continue;
       lock.unlock();
       whileWaiting();
       lock.lock();
+    } else if (auto work = runNext(lock); work && closed) {
+      settleOnSpareThread(std::move(work), lock);
+    } else if (work) {
+      const uint64_t ticket = work->ticket();
+      unsettled.emplace(ticket, std::move(work));
+      workerNeeded.notify_one();
     }
   }
+}
+
+// Every worker may be in a callback that waits for something which this thread holds.
+void HostQueue::State::ensureSettling(uint64_t ticket, std::unique_lock<std::mutex>& lock) {
+  if (futureTaken.wait_for(lock, kInterruptInterval, [&] { return !unsettled.contains(ticket); })) {
+    return;
+  }
+  settleOnSpareThread(std::move(unsettled.extract(ticket).mapped()), lock);
+}
+
+void HostQueue::State::settleOnSpareThread(c10::intrusive_ptr<Work> work,
+                                           std::unique_lock<std::mutex>& lock) {
+  lock.unlock();
+  const auto settle = [held = std::make_shared<c10::intrusive_ptr<Work>>(std::move(work))] {
+    Work::settle(std::move(*held));
+  };
+  try {
+    const Errand leftBehind(settle);
+  } catch (const Unavailable&) {
+    settle();  // or the future would never end
+  }
+  lock.lock();
 }
 
 // A program that never waits would pile up calls and their tensors. But a queue that stands still
@@ -182,14 +241,22 @@ void HostQueue::State::serve() {
   std::unique_lock lock(mutex);
   servedQueue = this;
   for (;;) {
-    workerNeeded.wait(lock, [&] { return closed || (!running && !waiting.empty()); });
-    if (closed) return;
-    runNext(lock);
+    workerNeeded.wait(lock, [&] {
+      return closed || !unsettled.empty() || (running == nullptr && !waiting.empty());
+    });
+    if (closed && unsettled.empty()) return;
+    auto work = unsettled.empty() ? runNext(lock)
+                                  : std::move(unsettled.extract(unsettled.begin()).mapped());
+    if (!work) continue;
+    lock.unlock();
+    futureTaken.notify_all();
+    Work::settle(std::move(work));
+    lock.lock();
   }
 }
 
-HostQueue::HostQueue(int rank, std::function<void()> whileWaiting)
-    : rank_(rank), state_(std::make_shared<State>()) {
+HostQueue::HostQueue(int rank, std::function<void()> whileWaiting, std::function<void()> onRace)
+    : rank_(rank), onRace_(std::move(onRace)), state_(std::make_shared<State>()) {
   state_->whileWaiting = std::move(whileWaiting);
 }
 
@@ -209,6 +276,13 @@ bool HostQueue::startWorkers() {
 
 WorkPtr HostQueue::submit(Job job) {
   std::unique_lock lock(state_->mutex);
+  const auto [queue, position] = inCallbackOf;
+  if (!state_->callbackOrder.admit(
+          job, queue == state_.get() ? std::optional(position) : std::nullopt)) {
+    lock.unlock();
+    onRace_();
+    lock.lock();
+  }
   TORCH_CHECK_WITH(DistBackendError, !state_->closed, "fsdp: the group has been destroyed");
   const uint64_t ticket = ++state_->submitted;
   if (!job.placeholder) {
@@ -234,6 +308,15 @@ WorkPtr HostQueue::submit(Job job) {
 void HostQueue::drain() {
   std::unique_lock lock(state_->mutex);
   state_->runThrough(state_->lastRealCall, lock);
+}
+
+Tensors HostQueue::unfinishedOutputs() const {
+  const std::lock_guard lock(state_->mutex);
+  Tensors all = state_->running != nullptr ? state_->running->outputs() : Tensors();
+  for (const State::Entry& entry : state_->waiting) {
+    all.insert(all.end(), entry.work->outputs().begin(), entry.work->outputs().end());
+  }
+  return all;
 }
 
 bool HostQueue::holdsOnlyPlaceholders() const {

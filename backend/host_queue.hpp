@@ -1,6 +1,7 @@
 // Runs a group's host calls one at a time, in the order of issue. Any thread may call it.
 // A blocking call runs on its caller's thread. An asynchronous one runs on one of the queue's own,
 // made at first need, or on a thread that comes to wait for it before it has begun.
+// A future's callbacks never run on such a thread, whose modes and locks they would share.
 #pragma once
 
 #include <thread>
@@ -12,14 +13,16 @@ namespace fsdp {
 class HostQueue {
  public:
   // A thread that waits for another's call runs `whileWaiting` now and then.
+  // `onRace` runs before a call that CallbackOrder does not admit.
   explicit HostQueue(
-      int rank, std::function<void()> whileWaiting = [] {});
+      int rank, std::function<void()> whileWaiting = [] {}, std::function<void()> onRace = [] {});
   // NOLINTNEXTLINE(bugprone-exception-escape): a call's error goes to its Work
   ~HostQueue() { close(); }
 
   // A blocking job's error is thrown from here.
   WorkPtr submit(Job job);
   void drain();
+  Tensors unfinishedOutputs() const;
   // Whether some calls are unfinished, and all of those only keep our turn.
   bool holdsOnlyPlaceholders() const;
   // Finishes the calls so far, and refuses later ones.
@@ -36,6 +39,7 @@ class HostQueue {
   bool startWorkers();
 
   int rank_;
+  std::function<void()> onRace_;
   // Shared with each Work, which may outlive the queue.
   std::shared_ptr<State> state_;
   std::vector<std::thread> workers_;

@@ -5,6 +5,7 @@
 #include "backend/allocator.hpp"
 #include "backend/checks.hpp"
 #include "backend/stock_path.hpp"
+#include "backend/versions.hpp"
 
 namespace fsdp {
 namespace {
@@ -22,6 +23,7 @@ WorkPtr ProcessGroupFSDP::run(Request request, at::Device device, Timing timing,
     describe(request);
     checkRequest(request, rank_, size_);
   });
+  bumpVersions(request, size_);
   const auto issue = [&] { return engineFor(device).run(std::move(request), timing); };
   return block_.track(tracer_.trace(request, timing.async, issue));
 }
@@ -30,6 +32,7 @@ WorkPtr ProcessGroupFSDP::run(Exchange exchange, Timing timing) {
   ++collectives_;
   const at::Device device = exchange.device();
   checkOrRefuse(kAllToAllName, device, [&] { checkExchange(exchange, size_); });
+  bumpVersions(exchange);
   const auto issue = [&] { return engineFor(device).run(std::move(exchange), timing); };
   return block_.track(tracer_.trace(exchange, timing.async, issue));
 }
@@ -62,8 +65,8 @@ WorkPtr ProcessGroupFSDP::reduce_scatter_tensor_coalesced(
   if (!reductionOf(options.reduceOp)) {
     group_.fallBack("reduce_scatter", whyNotOurs(options.reduceOp));
     return delegate("reduce_scatter", c10d::OpType::REDUCE_SCATTER, inputs, outputs, options,
-                    [outputs, inputs](auto& stock, const auto& chosen) mutable {
-                      return stock.reduce_scatter_tensor_coalesced(outputs, inputs, chosen);
+                    [](auto& stock, Tensors& shards, Tensors& fulls, const auto& chosen) {
+                      return stock.reduce_scatter_tensor_coalesced(shards, fulls, chosen);
                     });
   }
   return run({Collective::ReduceScatter, options.reduceOp}, deviceOf(inputs), Timing::of(options),
@@ -75,8 +78,11 @@ WorkPtr ProcessGroupFSDP::reduce_scatter(Tensors& outputs, std::vector<Tensors>&
   if (!reductionOf(options.reduceOp)) {
     group_.fallBack("reduce_scatter", whyNotOurs(options.reduceOp));
     return delegate("reduce_scatter", c10d::OpType::REDUCE_SCATTER, flatten(inputs), outputs,
-                    options, [outputs, inputs](auto& stock, const auto& chosen) mutable {
-                      return stock.reduce_scatter(outputs, inputs, chosen);
+                    options,
+                    [lengths = lengthsOf(inputs)](auto& stock, Tensors& shards, Tensors& parts,
+                                                  const auto& chosen) {
+                      auto lists = unflatten(parts, lengths);
+                      return stock.reduce_scatter(shards, lists, chosen);
                     });
   }
   return run({Collective::ReduceScatter, options.reduceOp}, deviceOf(outputs), Timing::of(options),
@@ -123,8 +129,8 @@ WorkPtr ProcessGroupFSDP::allreduce(Tensors& tensors, const c10d::AllreduceOptio
   }
   group_.fallBack("all_reduce", "the tensor is sparse, or there are several for each rank");
   return delegate("all_reduce", c10d::OpType::ALLREDUCE, tensors, tensors, options,
-                  [tensors](auto& stock, const auto& chosen) mutable {
-                    return stock.allreduce(tensors, chosen);
+                  [](auto& stock, Tensors&, Tensors& terms, const auto& chosen) {
+                    return stock.allreduce(terms, chosen);
                   });
 }
 
@@ -135,18 +141,18 @@ WorkPtr ProcessGroupFSDP::allreduce_coalesced(Tensors& tensors,
   if (device.is_cuda() || !reductionOf(options.reduceOp)) {
     if (!device.is_cuda()) group_.fallBack("all_reduce", whyNotOurs(options.reduceOp));
     return delegate("all_reduce", c10d::OpType::ALLREDUCE, tensors, tensors, options,
-                    [tensors](auto& stock, auto chosen) mutable {
+                    [](auto& stock, Tensors&, Tensors& terms, auto chosen) {
                       const auto misread = [&](const at::Tensor& tensor) {
                         return ncclMisreadsFactor(chosen.reduceOp, tensor);
                       };
-                      if (std::ranges::any_of(tensors, misread)) {
-                        for (at::Tensor& tensor : tensors) {
+                      if (std::ranges::any_of(terms, misread)) {
+                        for (at::Tensor& tensor : terms) {
                           tensor.data().copy_(premultiplied(chosen.reduceOp, tensor.data()));
                         }
                         chosen.reduceOp = c10d::ReduceOp::SUM;
                       }
-                      return tensors.size() == 1 ? stock.allreduce(tensors, chosen)
-                                                 : stock.allreduce_coalesced(tensors, chosen);
+                      return terms.size() == 1 ? stock.allreduce(terms, chosen)
+                                               : stock.allreduce_coalesced(terms, chosen);
                     });
   }
   return run({Collective::AllReduce, options.reduceOp}, device, Timing::of(options),

@@ -125,14 +125,15 @@ class ProcessGroupFSDP final : public c10d::Backend {
   void checkOrRefuse(std::string_view name, at::Device device, c10::function_ref<void()> check);
   WorkPtr run(Exchange exchange, Timing timing);
   WorkPtr delegate(Delegation delegation);
-  // `call` takes the stock backend and a copy of `options`.
+  // `call` takes the stock backend, the outputs and inputs to give it, and a copy of `options`.
   template <class CallOptions, class StockCall>
   WorkPtr delegate(std::string_view name, c10d::OpType type, const Tensors& inputs, Tensors outputs,
                    const CallOptions& options, StockCall call) {
-    auto withOptions = [options, call = std::move(call)](c10d::Backend& stock, bool async) mutable {
+    auto withOptions = [options, call = std::move(call)](c10d::Backend& stock, bool async,
+                                                         Tensors& written, Tensors& read) {
       CallOptions chosen = options;
       chosen.asyncOp = async;
-      return call(stock, chosen);
+      return call(stock, written, read, chosen);
     };
     Delegation delegation{name,        type,           options.asyncOp, inputs, std::move(outputs),
                           withOptions, options.timeout};
@@ -140,8 +141,9 @@ class ProcessGroupFSDP final : public c10d::Backend {
     if constexpr (requires { options.reduceOp; }) delegation.op = options.reduceOp;
     return delegate(std::move(delegation));
   }
+  // `call` takes the stock backend and the tensors to give it.
   WorkPtr pointToPoint(std::string_view name, const Tensors& tensors, std::optional<int> peer,
-                       int tag, std::function<WorkPtr()> call);
+                       int tag, std::function<WorkPtr(c10d::Backend&, Tensors&)> call);
 
   const BackendPtr gloo_;
   const BackendPtr nccl_;
@@ -170,5 +172,7 @@ class ProcessGroupFSDP final : public c10d::Backend {
 
 // Every tensor of the lists, in order.
 Tensors flatten(const std::vector<Tensors>& lists);
+std::vector<size_t> lengthsOf(const std::vector<Tensors>& lists);
+std::vector<Tensors> unflatten(const Tensors& all, const std::vector<size_t>& lengths);
 
 }  // namespace fsdp

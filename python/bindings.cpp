@@ -80,15 +80,6 @@ py::dict reportOf(ProcessGroupFSDP& group) {
                   "verified_calls"_a = report.verifiedCalls.load(), "node"_a = report.nodes());
 }
 
-bool isSymmetric(const at::Tensor& tensor) {
-  try {
-    const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
-    return poolOn(tensor.device()).locate(data, tensor.nbytes()).has_value();
-  } catch (const Unavailable&) {
-    return false;  // the device has no pool
-  }
-}
-
 py::bytes addCallsTo(const std::string& torchDump, bool calls, bool stacks, bool onlyActive,
                      bool onlyHost) {
   return [&] {

@@ -70,8 +70,13 @@ bool CudaEngine::hasCallsBesideQueue() {
 }
 
 WorkPtr CudaEngine::delegate(Delegation delegation) {
-  // With no calls of ours to keep in order, NCCL's own Work is the best there is.
-  if (!sharedChannel() && !queue_.failure()->get()) {
+  const bool besideQueue = !sharedChannel() && !queue_.failure()->get();
+  const bool copies = needsCopies(delegation.inputs) || needsCopies(delegation.outputs);
+  if (besideQueue && copies && !queuesNcclCalls_.exchange(true) && hasCalledNccl_.exchange(true)) {
+    followNccl();
+  }
+  // With no calls or copies of ours to keep in order, NCCL's own Work is the best there is.
+  if (besideQueue && !queuesNcclCalls_) {
     return callNccl(turnOf(delegation, group_.size), delegation.async,
                     [&] { return callStock(delegation, delegation.async); });
   }
@@ -83,6 +88,30 @@ WorkPtr CudaEngine::delegate(Delegation delegation) {
     });
   };
   return submit(std::move(job));
+}
+
+// Puts the current stream behind NCCL's own, without a collective that peers would have to join.
+void CudaEngine::followNccl() {
+  runBody([&] {
+    const at::Tensor tokens = at::zeros({2, 1}, at::TensorOptions(device_).dtype(at::kFloat));
+    Tensors sent{tokens[0]};
+    Tensors received{tokens[1]};
+    stock_->startCoalescing();
+    stock_->send(sent, group_.rank, 0);
+    stock_->recv(received, group_.rank, 0);
+    await(stock_->endCoalescing());
+  });
+}
+
+WorkPtr CudaEngine::afterTransfer(WorkPtr transfer, int peer, Tensors outputs,
+                                  std::function<void()> finish) {
+  const std::lock_guard lock(mutex_);
+  StreamQueue& queue = receiveQueues_.try_emplace(peer, device_, group_.rank).first->second;
+  return queue.submit({c10d::OpType::RECV, /*async=*/true, std::move(outputs),
+                       [transfer = std::move(transfer), finish = std::move(finish)] {
+                         transfer->synchronize();
+                         finish();
+                       }});
 }
 
 WorkPtr CudaEngine::callNccl(Turn turn, bool async, c10::function_ref<WorkPtr()> call) {

@@ -29,6 +29,8 @@ class CudaEngine final : public Engine {
   WorkPtr delegate(Delegation delegation) override;
   // A call that NCCL orders by itself, and whose Work is NCCL's own.
   WorkPtr callNccl(Turn turn, bool async, c10::function_ref<WorkPtr()> call);
+  // Runs `finish` on a stream that follows `transfer`, which is a receive from `peer` or a batch.
+  WorkPtr afterTransfer(WorkPtr transfer, int peer, Tensors outputs, std::function<void()> finish);
   void drain() override;
   void shutdown() override;
 
@@ -37,6 +39,7 @@ class CudaEngine final : public Engine {
   WorkPtr submit(Job job) override;
   std::shared_ptr<Channel> openChannel(Rendezvous& node, const ChannelSettings& settings) override;
   void meetInNccl();
+  void followNccl();
   void requireNoFabric() const;
   size_t openNetwork() override;
   void closeNetwork() override;
@@ -66,7 +69,10 @@ class CudaEngine final : public Engine {
 
   std::mutex mutex_;
   StreamQueue queue_;
+  // By peer, since a receive that is pending must hold up no other call.
+  std::map<int, StreamQueue> receiveQueues_;
   bool closed_ = false;
+  std::atomic<bool> queuesNcclCalls_{false};
   std::atomic<bool> hasCalledNccl_{false};
   std::atomic<bool> carriesUserCalls_{false};
   std::atomic<bool> checksNcclCalls_{false};

@@ -92,8 +92,8 @@ class StraightGather:
         # FSDP2 frees post-forward parameters without a wait, and a refusal must be known now.
         async_op = async_op and not parameters.are_post_forward() and not link.strict
         shards = parameters.shards()
-        if async_op:  # as after FSDP2's copy-in, the program may write to them before it waits
-            shards = [s.to(out.dtype, copy=True) for s, out in zip(shards, outputs, strict=True)]
+        # Autograd has saved the parameters, and must not count this as a change.
+        outputs = [output.data for output in outputs]
         try:
             self._work = _functions.all_gather(outputs, shards, group=link.group, async_op=async_op)
         except dist.DistBackendError as error:

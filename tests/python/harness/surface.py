@@ -128,6 +128,11 @@ OP_IN_REPORT = {
 }
 
 
+def tensors_among(arguments):
+    for value in arguments.values():
+        yield from filter(torch.is_tensor, value if isinstance(value, list) else [value])
+
+
 def check(rank, call, async_op=False):
     """Makes the `torch.distributed` call named like `call`, and checks its values and path."""
     arguments, outputs, expected = call(rank)
