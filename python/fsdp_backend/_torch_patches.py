@@ -16,7 +16,7 @@ from torch._C._distributed_c10d import _SymmetricMemory
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
-from fsdp_backend import _C
+from fsdp_backend import _C, _replays
 from fsdp_backend._nccl_memory import rendezvous
 from fsdp_backend._process_group import ProcessGroupFSDP, find_backend
 
@@ -147,6 +147,10 @@ def patch_torch() -> None:
         (graphs, "capture_begin", _capture_begin),
         (graphs, "capture_end", _capture_end),
         (graphs, "capture_end_pre", _capture_end),
+        (graphs, "capture_begin", _replays.note_calls),
+        (graphs, "capture_end", _replays.note_groups),
+        (graphs, "capture_end_pre", _replays.note_groups),
+        (graphs, "replay", _replays.replay),
     ]
     for owners, name, replacement in patches:
         for owner in owners:

@@ -78,3 +78,20 @@ def test_a_groups_first_call_in_a_capture_goes_to_nccl(rank):
     assert "first eager call" in reason
     del graph  # NCCL cannot end while a graph holds it
     check_group_works(rank)
+
+
+@on_ranks(2)
+def test_a_graph_is_not_replayed_once_its_group_is_destroyed(rank):
+    members = [rank, rank.within(dist.new_group())]
+    calls, graphs = [AllGather(member, Entry((4096,))) for member in members], []
+    for call in calls:
+        call.check()
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            call.issue()
+    dist.destroy_process_group(members[1].group)
+    with pytest.raises(dist.DistBackendError, match="group that has been destroyed"):
+        graphs[1].replay()
+    calls[0].outputs[0].zero_()
+    graphs[0].replay()
+    calls[0].verify()
