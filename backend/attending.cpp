@@ -87,19 +87,25 @@ void Engine::attendOnHost(const Turn& turn, c10::function_ref<void()> body) {
 }
 
 void Engine::attendOnDevice(const Turn& turn, c10::function_ref<void()> body) {
+  const bool onNccl = !channel_ || turn.kind == Turn::Kind::Delegated;
+  const bool needsCheck = onNccl && turn.kind != Turn::Kind::AllToAll;
   // A rank may capture a graph again while its peers replay theirs.
-  if (isBeingCaptured()) return body();
+  if (isBeingCaptured()) {
+    if (needsCheck) checkOnDevice({});
+    return body();
+  }
   // The watchdog compares the rest, but does not see a peer that is in one of NCCL's calls.
   const bool nameSuffices = boardCoversGroup() && turn.kind != Turn::Kind::Delegated;
-  const bool onNccl = !channel_ || turn.kind == Turn::Kind::Delegated;
+  const Description description =
+      nameSuffices ? Description{std::string(turn.name)} : describe(turn);
   const uint64_t number = ++turns_;
-  beginTurn(turn, number, nameSuffices ? std::string(turn.name) : describe(turn).text,
-            onNccl && !turn.isRooted && turn.kind != Turn::Kind::AllToAll);
+  beginTurn(turn, number, description.text, needsCheck && !turn.isRooted);
   Attendance::IsOver isOver;
   const auto end =
       c10::make_scope_exit([&] { group_.health->end(Series::Device, number, std::move(isOver)); });
+  if (needsCheck) checkOnDevice(description.text + description.onStock);
   body();
-  isOver = endOf(turn);
+  isOver = endOfCall();
 }
 
 void Engine::beginTurn(const Turn& turn, uint64_t number, std::string description,

@@ -32,11 +32,10 @@ void runBody(const std::function<void()>& body) {
   }
 }
 
-Engine::Engine(Group& group, BackendPtr stock, BackendPtr gloo, at::Device device, Limits limits)
+Engine::Engine(Group& group, BackendPtr stock, at::Device device, Limits limits)
     : group_(group),
       stock_(std::move(stock)),
       device_(device),
-      splitCheck_(std::move(gloo), device.type()),
       limits_(limits),
       timeout_(std::chrono::milliseconds::max()),
       guard_(group.connections, group.health,
@@ -243,7 +242,6 @@ void Engine::closeChannel() {
 
 void Engine::abort() {
   abortWaits();
-  splitCheck_.abort();
   failBoard(concat("rank ", group_.rank, " aborted the group"));
 }
 

@@ -5,11 +5,11 @@
 #include "backend/delegation.hpp"
 #include "backend/exchange.hpp"
 #include "backend/gloo_guard.hpp"
+#include "backend/gloo_tree.hpp"
 #include "backend/group.hpp"
 #include "backend/input_copier.hpp"
 #include "backend/job.hpp"
 #include "backend/request.hpp"
-#include "backend/split_check.hpp"
 #include "backend/turn.hpp"
 #include "coalescing/channel.hpp"
 #include "symm_mem/node.hpp"
@@ -58,7 +58,7 @@ class Engine {
     size_t defaultStagingBytes;
   };
 
-  Engine(Group& group, BackendPtr stock, BackendPtr gloo, at::Device device, Limits limits);
+  Engine(Group& group, BackendPtr stock, at::Device device, Limits limits);
 
   virtual WorkPtr submit(Job job) = 0;
   // On the host, those of the calls that are queued or running.
@@ -87,6 +87,8 @@ class Engine {
   virtual size_t pair(const std::vector<PeerPools::Buffer>& buffers) = 0;
   // Compares them with the peers', for an all-to-all that has no channel to do so.
   virtual void checkSplits(const Splits& splits) = 0;
+  // The same for any other call that a device leaves to the stock backend. See CallCheck.
+  virtual void checkOnDevice(const std::string& /*description*/) {}
   virtual bool isBeingCaptured() { return false; }
   // Why this one call cannot use the channel, if it cannot.
   virtual std::optional<std::string> whyNotNow() { return std::nullopt; }
@@ -94,7 +96,7 @@ class Engine {
   virtual std::optional<std::string> whyNotThis(const Request& /*request*/) { return std::nullopt; }
 
   // Tells when a call that is now on the device is over. Nothing if that cannot be told.
-  virtual Attendance::IsOver endOf(const Turn& /*turn*/) { return {}; }
+  virtual Attendance::IsOver endOfCall() { return {}; }
 
   // Every call's body runs in this. Any GroupFailure in it fails the whole group.
   void attend(const Turn& turn, c10::function_ref<void()> body);
@@ -120,7 +122,6 @@ class Engine {
   Group& group_;
   const BackendPtr stock_;
   const at::Device device_;
-  SplitCheck splitCheck_;
 
  private:
   bool channelIsUsable();

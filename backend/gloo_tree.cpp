@@ -1,7 +1,5 @@
 #include "backend/gloo_tree.hpp"
 
-#include <c10/util/ScopeExit.h>
-
 #include "backend/gloo_guard.hpp"
 #include "coalescing/description.hpp"
 #include "symm_mem/error.hpp"
@@ -23,9 +21,14 @@ std::string textOf(GlooTree& tree, int owner, const std::string& own) {
 
 }  // namespace
 
+void GlooTree::combine(const at::Tensor& bits, std::chrono::milliseconds timeout) {
+  combine(bits, timeout, [&](const at::Tensor& below) { bits.bitwise_xor_(below); });
+}
+
 // Up a binomial tree and down again. Its edges join ranks that are a power of two apart, which are
 // those that even a large group has connected.
-void GlooTree::combine(const at::Tensor& bits, std::chrono::milliseconds timeout) {
+void GlooTree::combine(const at::Tensor& bits, std::chrono::milliseconds timeout,
+                       c10::function_ref<void(const at::Tensor&)> merge) {
   const int rank = gloo_->getRank();
   const int parent = rank & (rank - 1);
   std::vector<int> children;
@@ -35,32 +38,14 @@ void GlooTree::combine(const at::Tensor& bits, std::chrono::milliseconds timeout
   Tensors own{bits};
   for (const int child : children) {
     Tensors below{at::empty_like(bits)};
-    complete(gloo_->recv(below, child, tag_), timeout);
-    bits.bitwise_xor_(below[0]);
+    gloo_->recv(below, child, tag_)->wait(timeout);
+    merge(below[0]);
   }
   if (rank > 0) {
-    complete(gloo_->send(own, parent, tag_), timeout);
-    complete(gloo_->recv(own, parent, tag_), timeout);
+    gloo_->send(own, parent, tag_)->wait(timeout);
+    gloo_->recv(own, parent, tag_)->wait(timeout);
   }
-  for (const int child : children) complete(gloo_->send(own, child, tag_), timeout);
-}
-
-void GlooTree::complete(const WorkPtr& transfer, std::chrono::milliseconds timeout) {
-  const auto publish = [this](WorkPtr running) {
-    const std::lock_guard lock(mutex_);
-    transfer_ = std::move(running);
-    return !aborted_;
-  };
-  const auto withdraw = c10::make_scope_exit([&] { publish(nullptr); });
-  if (!publish(transfer) || !transfer->wait(timeout)) {
-    throw GroupFailure(concat("rank ", gloo_->getRank(), " aborted the group"));
-  }
-}
-
-void GlooTree::abort() {
-  const std::lock_guard lock(mutex_);
-  aborted_ = true;
-  if (transfer_) transfer_->abort();
+  for (const int child : children) gloo_->send(own, child, tag_)->wait(timeout);
 }
 
 std::vector<uint64_t> GlooTree::gather(uint64_t word, std::chrono::milliseconds timeout) {

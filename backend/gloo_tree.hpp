@@ -1,6 +1,6 @@
 // Small agreements among all of a group's ranks, in log W steps over its Gloo. They are sends and
 // receives under a tag of their own, so they need no turn among Gloo's collectives.
-// One thread at a time may use a tag; any may call abort().
+// One thread at a time may use a tag.
 #pragma once
 
 #include "backend/torch.hpp"
@@ -27,19 +27,15 @@ class GlooTree {
 
   // Leaves the exclusive or of all ranks' `bits` in each rank's. Throws Gloo's errors.
   void combine(const at::Tensor& bits, std::chrono::milliseconds timeout);
+  // The same for another operation. `merge` takes some other ranks' bits into this rank's.
+  void combine(const at::Tensor& bits, std::chrono::milliseconds timeout,
+               c10::function_ref<void(const at::Tensor&)> merge);
   // Every rank's word, by rank.
   std::vector<uint64_t> gather(uint64_t word, std::chrono::milliseconds timeout);
-  // Ends the agreement that is running, and refuses later ones.
-  void abort();
 
  private:
-  void complete(const WorkPtr& transfer, std::chrono::milliseconds timeout);
-
   const BackendPtr gloo_;
   const int tag_;
-  std::mutex mutex_;  // for the members below
-  WorkPtr transfer_;
-  bool aborted_ = false;
 };
 
 // Collective, and without a timeout. Throws CallRejected on every rank unless all pass one text.

@@ -4,6 +4,7 @@
 #include "backend/host_queue.hpp"
 #include "backend/interrupts.hpp"
 #include "backend/self_test.hpp"
+#include "backend/split_check.hpp"
 #include "backend/tracing/tracer.hpp"
 #include "coalescing/network/host_network.hpp"
 #include "symm_mem/error.hpp"
@@ -17,7 +18,7 @@ constexpr int64_t kSelfTestElements = 1001;
 class HostEngine final : public Engine {
  public:
   HostEngine(Group& group, const BackendPtr& gloo)
-      : Engine(group, gloo, gloo, at::kCPU, {kMaxRanks, kHostStagingBytes}),
+      : Engine(group, gloo, at::kCPU, {kMaxRanks, kHostStagingBytes}),
         queue_(
             group.rank,
             [health = std::weak_ptr(group.health)] {
@@ -101,7 +102,7 @@ class HostEngine final : public Engine {
   }
 
   void checkSplits(const Splits& splits) override {
-    waitInStock([gloo = stock_, splits] { SplitCheck(gloo, at::kCPU).run(splits, kUnlimited); });
+    waitInStock([gloo = stock_, splits] { SplitCheck(gloo, at::kCPU).run(splits); });
   }
 
   std::unique_ptr<HostNetwork> network_;

@@ -38,7 +38,7 @@ Engine& ProcessGroupFSDP::engineFor(at::Device device) {
   if (!cudaEngine_) {
     stockFor(device);
     TORCH_CHECK_WITH(DistBackendError, !destroyed_, "fsdp: the group has been destroyed");
-    cudaEngine_ = std::make_unique<CudaEngine>(group_, nccl_, gloo_, device);
+    cudaEngine_ = std::make_unique<CudaEngine>(group_, nccl_, device);
     cudaEngine_->setTimeout(options_.timeout);
   }
   TORCH_CHECK_VALUE(cudaEngine_->device() == device, "fsdp: rank ", rank_,

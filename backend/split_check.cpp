@@ -1,5 +1,6 @@
 #include "backend/split_check.hpp"
 
+#include "backend/gloo_guard.hpp"
 #include "symm_mem/error.hpp"
 
 namespace fsdp {
@@ -13,30 +14,30 @@ constexpr int kMostRanksInTable = 64;
 SplitCheck::SplitCheck(BackendPtr gloo, at::DeviceType device)
     : tree_(std::move(gloo), kSplitsTag + static_cast<int>(device)) {}
 
-void SplitCheck::run(const Splits& splits, std::chrono::milliseconds timeout) {
+void SplitCheck::run(const Splits& splits) {
   const int rank = tree_.rank();
   const int ranks = tree_.size();
-  if (isBalanced(splits, timeout)) return;
-  if (ranks > kMostRanksInTable) throw CallRejected(explainFirstPair(splits, timeout));
+  if (isBalanced(splits)) return;
+  if (ranks > kMostRanksInTable) throw CallRejected(explainFirstPair(splits));
 
   const size_t width = longestDescription(ranks) + 1;
   const at::Tensor table = at::zeros({static_cast<int64_t>(ranks * width)}, at::kByte);
   auto* rows = static_cast<char*>(table.data_ptr());
   describe(splits).copy(rows + rank * width, width - 1);
-  tree_.combine(table, timeout);
+  tree_.combine(table, kUnlimited);
   std::vector<std::string> descriptions(ranks);
   for (int peer = 0; peer < ranks; ++peer) descriptions[peer] = rows + peer * width;
   throw CallRejected(explainSplits(descriptions));
 }
 
-bool SplitCheck::isBalanced(const Splits& splits, std::chrono::milliseconds timeout) {
+bool SplitCheck::isBalanced(const Splits& splits) {
   uint64_t balance = balanceOf(splits, tree_.rank());
-  tree_.combine(at::from_blob(&balance, {1}, at::kLong), timeout);
+  tree_.combine(at::from_blob(&balance, {1}, at::kLong), kUnlimited);
   return balance == 0;
 }
 
 // Pairs are numbered by sender and then by receiver, and found by bisection.
-std::string SplitCheck::explainFirstPair(const Splits& splits, std::chrono::milliseconds timeout) {
+std::string SplitCheck::explainFirstPair(const Splits& splits) {
   const int64_t rank = tree_.rank();
   const int64_t ranks = tree_.size();
   int64_t pair = 0;
@@ -47,14 +48,14 @@ std::string SplitCheck::explainFirstPair(const Splits& splits, std::chrono::mill
       if (rank * ranks + peer >= middle) before.sends[peer] = {};
       if (peer * ranks + rank >= middle) before.receives[peer] = {};
     }
-    (isBalanced(before, timeout) ? pair : end) = middle;
+    (isBalanced(before) ? pair : end) = middle;
   }
   const auto askOf = [&](int64_t owner, const Share& share) {
     std::array<char, 64> text{};
     if (rank == owner) {
       concat(share.elements, " elements of ", share.type).copy(text.data(), text.size() - 1);
     }
-    tree_.combine(at::from_blob(text.data(), std::ssize(text), at::kByte), timeout);
+    tree_.combine(at::from_blob(text.data(), std::ssize(text), at::kByte), kUnlimited);
     return std::string(text.data());
   };
   const int64_t sender = pair / ranks;

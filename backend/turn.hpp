@@ -26,8 +26,6 @@ struct Turn {
   std::function<Description()> describe{};
   // Whether a rank can finish it before all have begun.
   bool isRooted = false;
-  // Whether NCCL runs it on a stream of its own, and not on the current one.
-  bool isOnOwnStream = false;
 };
 
 // A line for the description of a call that runs on the stock backend, if it needs one.

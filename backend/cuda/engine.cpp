@@ -21,8 +21,6 @@ constexpr size_t kDefaultStagingBytes = size_t{64} << 20;
 constexpr int64_t kKernelTestElements = 1001;
 // The driver may carry out a small copy by other means than a copy engine.
 constexpr int64_t kCopyEngineTestElements = (1 << 15) + 1001;
-// Bounds the checks that may wait for their turn, at twice this.
-constexpr uint64_t kSplitChecksBetweenWaits = 1024;
 constexpr const char* kFailed = "fsdp: the group has failed: ";
 
 bool endsProcessOnFailure() {
@@ -32,11 +30,11 @@ bool endsProcessOnFailure() {
 
 }  // namespace
 
-CudaEngine::CudaEngine(Group& group, BackendPtr nccl, BackendPtr gloo, at::Device device)
-    : Engine(group, std::move(nccl), std::move(gloo), device,
-             {kMaxDeviceRanks, kDefaultStagingBytes}),
+CudaEngine::CudaEngine(Group& group, BackendPtr nccl, at::Device device)
+    : Engine(group, std::move(nccl), device, {kMaxDeviceRanks, kDefaultStagingBytes}),
       queue_(device, group.rank),
-      splitChecks_(group.rank) {
+      check_(group, device,
+             [this](const std::string& failure) { return onCheckFailure(failure); }) {
   group.health->listen(this, [this](const std::string& failure) { onGroupFailure(failure); });
 }
 
@@ -114,10 +112,17 @@ WorkPtr CudaEngine::afterTransfer(WorkPtr transfer, int peer, Tensors outputs,
                        }});
 }
 
-WorkPtr CudaEngine::callNccl(Turn turn, bool async, c10::function_ref<WorkPtr()> call) {
+WorkPtr CudaEngine::callNccl(const Turn& turn, bool async, c10::function_ref<WorkPtr()> call) {
   WorkPtr work;
-  turn.isOnOwnStream = async;
   hasCalledNccl_ = true;
+  // NCCL's stream follows the current one. So this lets the check hold it, and not the caller's.
+  c10::OptionalStreamGuard besideCaller;
+  if (async && !isBeingCaptured()) {
+    c10::Event issued(at::kCUDA);
+    issued.record(queue_.currentStream());
+    issued.block(queue_.ownStream());
+    besideCaller.reset_stream(queue_.ownStream());
+  }
   runBody([&] { attend(turn, [&] { work = call(); }); });
   return work;
 }
@@ -126,9 +131,9 @@ bool CudaEngine::isBeingCaptured() {
   return isCapturing(queue_.currentStream());
 }
 
-Attendance::IsOver CudaEngine::endOf(const Turn& turn) {
-  // Even a weak pointer to NCCL's Work would keep its tensors. Its own watchdog follows the call.
-  if (turn.isOnOwnStream || !kBuiltWithCuda) return {};
+// For a call on NCCL's own stream, this is the end of the check. NCCL's watchdog follows the rest.
+Attendance::IsOver CudaEngine::endOfCall() {
+  if (!kBuiltWithCuda) return {};
   auto event = std::make_shared<c10::Event>(at::kCUDA);
   event->record(queue_.currentStream());
   return [device = device_, end = forAnyThread(std::move(event))] {
@@ -266,29 +271,17 @@ size_t CudaEngine::pair(const std::vector<PeerPools::Buffer>& buffers) {
   return channel().pair(buffers);
 }
 
-// On another thread, since the caller must not wait for the peers' hosts.
 void CudaEngine::checkSplits(const Splits& splits) {
-  carriesUserCalls_ = checksNcclCalls_ = true;
-  WorkPtr check = splitChecks_.submit(
-      {c10d::OpType::UNKNOWN, /*async=*/true, {}, [this, splits] { runSplitCheck(splits); }});
-  if (++splitChecksBegun_ % kSplitChecksBetweenWaits == 0) {
-    await(std::exchange(earlierSplitCheck_, std::move(check)));
-  }
+  check_.hold(std::string(kAllToAllName), splits);
 }
 
-void CudaEngine::runSplitCheck(const Splits& splits) {
-  if (!checksSplits_) return;
-  try {
-    splitCheck_.run(splits, rendezvous_.patience().timeout);
-  } catch (const CallRejected& mismatch) {
-    checksSplits_ = false;
-    onFailure(mismatch.what());
-  } catch (const std::exception& error) {
-    // A peer may have ended well and early. Whether the call itself fails is for NCCL to find.
-    checksSplits_ = false;
-    group_.report.countFallback(
-        kAllToAllName, concat("splits are no longer checked, as Gloo failed: ", error.what()));
-  }
+void CudaEngine::checkOnDevice(const std::string& description) {
+  isBeingCaptured() ? check_.stop() : check_.hold(description);
+}
+
+bool CudaEngine::onCheckFailure(const std::string& message) {
+  giveUpStalledCalls(message);
+  return rendezvous_.patience().aborted || !endsProcessOnFailure();
 }
 
 void CudaEngine::onFailure(const std::string& message) {
@@ -303,7 +296,10 @@ void CudaEngine::onGroupFailure(const std::string& message) {
   queue_.failure()->set(kFailed + message);
   // The opening may be waiting in NCCL for a peer that will not connect.
   if (isOpening()) return abortRail();
-  if (!group_.health->isStalled(Series::Device)) return;
+  if (group_.health->isStalled(Series::Device)) giveUpStalledCalls(message);
+}
+
+void CudaEngine::giveUpStalledCalls(const std::string& message) {
   failBoard(message);
   // NCCL's watchdog has timed out first, and ends the process once it has written its own record.
   if (!carriesUserCalls_ && stock_->getError() != c10d::ErrorType::SUCCESS) {
@@ -334,14 +330,14 @@ void CudaEngine::stopDevice(const std::string& message) {
 }
 
 void CudaEngine::drain() {
-  splitChecks_.drain();
+  check_.drain();
   if (const auto open = sharedChannel()) static_cast<DeviceChannel&>(*open).drain();
 }
 
 void CudaEngine::shutdown() {
   const std::lock_guard lock(mutex_);
   if (std::exchange(closed_, true)) return;
-  splitChecks_.close();
+  check_.close();
   closeChannel();
   if (ncclAborted_.valid()) ncclAborted_.wait();
   try {

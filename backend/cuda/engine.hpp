@@ -4,9 +4,9 @@
 
 #include <future>
 
+#include "backend/cuda/call_check.hpp"
 #include "backend/cuda/stream_queue.hpp"
 #include "backend/engine.hpp"
-#include "backend/host_queue.hpp"
 
 namespace fsdp {
 
@@ -17,7 +17,7 @@ enum class Form : uint8_t;
 
 class CudaEngine final : public Engine {
  public:
-  CudaEngine(Group& group, BackendPtr nccl, BackendPtr gloo, at::Device device);
+  CudaEngine(Group& group, BackendPtr nccl, at::Device device);
   ~CudaEngine() override;
 
   at::Device device() const { return device_; }
@@ -28,7 +28,7 @@ class CudaEngine final : public Engine {
 
   WorkPtr delegate(Delegation delegation) override;
   // A call that NCCL orders by itself, and whose Work is NCCL's own.
-  WorkPtr callNccl(Turn turn, bool async, c10::function_ref<WorkPtr()> call);
+  WorkPtr callNccl(const Turn& turn, bool async, c10::function_ref<WorkPtr()> call);
   // Runs `finish` on a stream that follows `transfer`, which is a receive from `peer` or a batch.
   WorkPtr afterTransfer(WorkPtr transfer, int peer, Tensors outputs, std::function<void()> finish);
   void drain() override;
@@ -57,14 +57,16 @@ class CudaEngine final : public Engine {
   std::optional<std::string> whyNotAcrossNodes(const Request& request) const;
   std::optional<std::string> whyNotByCopyEngines(const Request& request);
   void checkSplits(const Splits& splits) override;
-  void runSplitCheck(const Splits& splits);
+  void checkOnDevice(const std::string& description) override;
   bool isBeingCaptured() override;
-  Attendance::IsOver endOf(const Turn& turn) override;
+  Attendance::IsOver endOfCall() override;
   void onFailure(const std::string& message);
   // These two from any thread. The second does not wait.
   std::string whyCutOff();
   void abortRail();
   void onGroupFailure(const std::string& message);
+  void giveUpStalledCalls(const std::string& message);
+  bool onCheckFailure(const std::string& message);
   void stopDevice(const std::string& message);
 
   std::mutex mutex_;
@@ -81,12 +83,9 @@ class CudaEngine final : public Engine {
   std::shared_ptr<NcclRail> rail_;
   std::shared_ptr<DeviceNetwork> network_;
 
-  HostQueue splitChecks_;
-  uint64_t splitChecksBegun_ = 0;
-  WorkPtr earlierSplitCheck_;
-  std::atomic<bool> checksSplits_{true};
   std::once_flag abortsNccl_;
   std::future<void> ncclAborted_;
+  CallCheck check_;
 };
 
 }  // namespace fsdp

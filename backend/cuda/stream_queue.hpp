@@ -26,6 +26,7 @@ class StreamQueue {
 
   WorkPtr submit(Job job);
   c10::Stream currentStream() const;
+  c10::Stream ownStream() const { return ownStream_; }
   // The end of the latest call outside a graph; null before the first.
   const std::shared_ptr<c10::Event>& latest() const { return eager_.event; }
   const std::shared_ptr<LateFailure>& failure() const { return failure_; }

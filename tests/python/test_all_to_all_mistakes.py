@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import fsdp_backend as fb
 from harness import ALL_PATHS, each, on_ranks
 from harness.calls import AllGather, Entry
 from harness.errors import assert_mentions, refused
@@ -135,8 +134,6 @@ def disagree_on_cuda(rank):
     agreeing_call(rank).check()
     with contextlib.suppress(dist.DistBackendError):  # the verdict may be in before it returns
         disagreeing_call(rank).complete()
-    if rank.path == "stock":
-        fb.report(rank.group)  # waits for the check, which does not hold the stream
     torch.cuda.synchronize()
 
 
