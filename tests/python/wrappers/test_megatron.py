@@ -92,6 +92,7 @@ def test_first_version_in_mixed_precision_has_nccls_bits(rank):
 
 
 @toy.needs("megatron")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="Core 0.16 needs torch.jit.script")
 @on_ranks(2, fresh=True, seconds=180)  # its buffers are global
 @each("symmetric", [True, pytest.param(False, marks=SLOW)])
 def test_first_version_with_user_buffers(rank, symmetric):

@@ -145,7 +145,8 @@ def test_a_real_nccl_group_beside_ours_that_is_bound_to_a_gpu(rank):
     if rank.index != 1:
         total = torch.tensor(rank.index + 1, device=rank.device)
         dist.all_reduce(total, group=pair)
-        assert (total.item(), pair._get_backend(rank.device).name()) == (4, "nccl")
+        assert total.item() == 4
+        assert pair._get_backend(rank.device).name() in ("nccl", "nccl2")
     dist.barrier()
 
 
@@ -166,4 +167,6 @@ def test_aborting_all_groups_aborts_their_nccl_together(rank):
     sys.setprofile(note)
     dist.distributed_c10d._abort_process_group()
     sys.setprofile(None)
-    assert failed == [[False, False], [True, True]]
+    assert all(backend.get_error().name != "SUCCESS" for backend in backends)
+    if hasattr(backends[0]._nccl, "_group_start"):  # later releases' NCCL backend has none
+        assert failed == [[False, False], [True, True]]
