@@ -1,6 +1,7 @@
 """Kernels that wait for peers never keep each other from the SMs for good."""
 
 import contextlib
+import time
 from functools import partial
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import fsdp_backend as fb
 from harness import each, on_ranks
-from harness.calls import SHARDED, AllReduce, Entry, check_group_works
+from harness.calls import SHARDED, AllReduce, Entry
 
 pytestmark = pytest.mark.virtual_gpu_only
 
@@ -19,25 +20,35 @@ WIDE = Entry((2**17,))  # enough for a block on every SM
 
 def wide_calls(rank, count, **options):
     members = [rank.in_new_group(sm_limit=128, **options) for _ in range(count)]
-    for member in members:
-        check_group_works(member)
-    return [SHARDED[seed % 2](member, WIDE, seed=seed) for seed, member in enumerate(members)]
+    calls = [SHARDED[seed % 2](member, WIDE, seed=seed) for seed, member in enumerate(members)]
+    for call in calls:
+        call.check()  # opens the group and uploads the schedule
+        call.outputs[0].zero_()
+    return calls
 
 
-def launch_in_opposite_orders(rank, launches):
+def launch_in_opposite_orders(rank, launches, first_blocks=SMS):
+    """No rank goes on until each one's first kernel has its SMs, and waits for a peer's last."""
+    import virtual_gpu
+
+    torch.cuda.synchronize()
+    started = virtual_gpu.counts().blocks
     first, *others = launches if rank.index == 0 else reversed(launches)
     first()
-    rank.process.meet("each GPU is full of a kernel whose peer has not been launched")
+    while virtual_gpu.counts().blocks < started + first_blocks:
+        time.sleep(0.001)
+    rank.process.meet("resident")
     for launch in others:
         launch()
     torch.cuda.synchronize()
 
 
-def check_in_opposite_orders(rank, calls):
+def check_in_opposite_orders(rank, calls, first_blocks=SMS):
     with contextlib.ExitStack() as stack:
         for call in calls:
             stack.enter_context(call.rank.expect(**{call.name: 1}))
-        launch_in_opposite_orders(rank, [partial(call.issue, async_op=True) for call in calls])
+        launches = [partial(call.issue, async_op=True) for call in calls]
+        launch_in_opposite_orders(rank, launches, first_blocks)
     for call in calls:
         call.verify()
 
@@ -55,8 +66,9 @@ def test_groups_launch_in_opposite_orders(rank, groups):
 
 @on_ranks(2, env=FEW_SMS, seconds=60)
 def test_nccls_kernel_gets_an_sm(rank):
-    check_group_works(rank)
-    check_in_opposite_orders(rank, [*wide_calls(rank, 1), AllReduce(rank, WIDE)])
+    AllReduce(rank, WIDE).check()
+    calls = [*wide_calls(rank, 1), AllReduce(rank, WIDE)]
+    check_in_opposite_orders(rank, calls, first_blocks=(SMS, 1)[rank.index])
 
 
 @on_ranks(2, env=FEW_SMS, seconds=60)

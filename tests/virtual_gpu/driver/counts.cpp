@@ -37,7 +37,8 @@ extern "C" const char* vgpuCounts(int ordinal) {
   const Usage usage = usageOf(process.indexOf(gpu));
   std::ostringstream json;
   json << "{\"memory\":" << usage.bytes << ",\"peak_memory\":" << usage.peak
-       << ",\"driver_calls\":" << process.driverCalls << ",\"streams\":{\"0\":";
+       << ",\"blocks\":" << gpu.blocksStarted() << ",\"driver_calls\":" << process.driverCalls
+       << ",\"streams\":{\"0\":";
   describe(json, gpu.legacyStream());
   for (Stream* stream : gpu.streams()) {
     if (stream == &gpu.legacyStream() || stream != &stream->account()) continue;

@@ -101,6 +101,7 @@ Gpu::Sm Gpu::tryTakeSm() {
   while (free > 0) {
     if (__atomic_compare_exchange_n(&freeSms_, &free, free - 1, false, __ATOMIC_RELAXED,
                                     __ATOMIC_RELAXED)) {
+      blocksStarted_.fetch_add(1, std::memory_order_relaxed);
       return Sm(this);
     }
   }

@@ -97,6 +97,7 @@ class Gpu {
   // Null if none is free, or for takeSm() if the device faults.
   Sm tryTakeSm();
   Sm takeSm(Worker& worker);
+  uint64_t blocksStarted() const { return blocksStarted_.load(std::memory_order_relaxed); }
 
   Host& host;
   const Settings settings;
@@ -107,6 +108,7 @@ class Gpu {
 
   uint32_t seed_;
   uint32_t freeSms_;
+  std::atomic<uint64_t> blocksStarted_{0};
   // With one hardware queue: passed when the operation after the latest may start.
   std::shared_ptr<Marker> queueHead_;
   std::vector<Stream*> blocking_;

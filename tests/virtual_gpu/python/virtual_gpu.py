@@ -64,6 +64,7 @@ class Counts(Work):
     streams: dict = field(default_factory=dict)  # a `Work` for each `Stream.cuda_stream`
     memory: int = 0  # all of this process's, in torch's allocator or not
     peak_memory: int = 0
+    blocks: int = 0  # that have got an SM
 
     def add_device(self, sign):
         import torch
@@ -76,6 +77,7 @@ class Counts(Work):
             self.add(counts, sign)
             self.streams.setdefault(int(handle), Work()).add(counts, sign)
         self.driver_calls = calls
+        self.blocks += sign * device["blocks"]
         self.memory, self.peak_memory = device["memory"], device["peak_memory"]
 
 
