@@ -1,5 +1,6 @@
 add_library(fsdp_symm_mem STATIC
-  board.cpp descriptor_exchange.cpp errand.cpp fork.cpp host_provider.cpp host_signal.cpp
+  board.cpp descriptor_exchange.cpp errand.cpp fork.cpp fork_snapshot.cpp
+  host_provider.cpp host_signal.cpp
   memfd_provider.cpp node.cpp peer_pools.cpp pool.cpp process.cpp rendezvous.cpp
   scratch_directory.cpp symmetric_window.cpp ucx_guard.cpp
   cuda/vmm_provider.cpp)

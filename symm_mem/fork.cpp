@@ -9,18 +9,18 @@ namespace {
 
 class Unshared : public Mapping {
  public:
-  Unshared(std::unique_ptr<Mapping> shared, int file, int flags)
-      : shared_(std::move(shared)), onFork_([this, file, flags] { unshare(file, flags); }) {
+  explicit Unshared(std::unique_ptr<Mapping> shared)
+      : shared_(std::move(shared)), onFork_([this] { unshare(); }) {
     data_ = shared_->data();
     bytes_ = shared_->bytes();
   }
 
  private:
-  void unshare(int file, int flags) {
+  void unshare() {
     std::ignore = shared_.release();
-    flags |= MAP_FIXED | MAP_PRIVATE | MAP_NORESERVE;
+    constexpr int kFlags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     // Better that the child crashes on a write than that it changes the rank's data.
-    if (mmap(data_, bytes_, PROT_READ | PROT_WRITE, flags, file, 0) == MAP_FAILED) {
+    if (mmap(data_, bytes_, PROT_READ | PROT_WRITE, kFlags, -1, 0) == MAP_FAILED) {
       mprotect(data_, bytes_, PROT_READ);
     }
   }
@@ -67,12 +67,8 @@ OnFork::~OnFork() {
   all().entries.erase(entry_);
 }
 
-std::unique_ptr<Mapping> privateInChildren(std::unique_ptr<Mapping> own, int file) {
-  return std::make_unique<Unshared>(std::move(own), file, 0);
-}
-
-std::unique_ptr<Mapping> blankInChildren(std::unique_ptr<Mapping> peers) {
-  return std::make_unique<Unshared>(std::move(peers), -1, MAP_ANONYMOUS);
+std::unique_ptr<Mapping> blankInChildren(std::unique_ptr<Mapping> window) {
+  return std::make_unique<Unshared>(std::move(window));
 }
 
 }  // namespace fsdp

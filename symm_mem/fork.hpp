@@ -48,10 +48,8 @@ T& perProcess() {
   return *instance;
 }
 
-// Both take a mapping of host memory, which a child then neither writes to nor destroys.
-// In place of our own window, whose file is `file`, it has a copy-on-write view.
-std::unique_ptr<Mapping> privateInChildren(std::unique_ptr<Mapping> own, int file);
-// In place of a peer's it has zeros.
-std::unique_ptr<Mapping> blankInChildren(std::unique_ptr<Mapping> peers);
+// Takes a mapping of host memory, which a child then neither writes to nor destroys. It has zeros
+// in its place, apart from what is CopiedAtFork.
+std::unique_ptr<Mapping> blankInChildren(std::unique_ptr<Mapping> window);
 
 }  // namespace fsdp

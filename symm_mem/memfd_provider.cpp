@@ -38,13 +38,12 @@ class FileMapping : public Mapping {
 Window MemfdProvider::allocate(size_t bytes) {
   requireFreeMemory(bytes);
   Descriptor file(checkSystem(memfd_create("fsdp-backend", MFD_CLOEXEC), "memfd_create"));
-  const int number = file.get();
   // Reserving the pages now makes a shortage an error here, not a SIGBUS later.
   checkSystem(TEMP_FAILURE_RETRY(fallocate(file.get(), 0, 0, static_cast<off_t>(bytes))),
               "fallocate");
   auto mapping = std::make_unique<FileMapping>(file);
   std::string handle = joinFields({kName, mapping->offer(std::move(file))});
-  return {privateInChildren(std::move(mapping), number), std::move(handle)};
+  return {blankInChildren(std::move(mapping)), std::move(handle)};
 }
 
 std::unique_ptr<Mapping> MemfdProvider::map(const std::string& handle) {

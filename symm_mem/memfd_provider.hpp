@@ -9,6 +9,7 @@ class MemfdProvider : public Provider {
  public:
   Window allocate(size_t bytes) override;
   std::unique_ptr<Mapping> map(const std::string& handle) override;
+  bool servesChildren() const override { return true; }
 };
 
 // One for the process. It has no state.

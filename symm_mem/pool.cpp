@@ -47,6 +47,7 @@ std::byte* Pool::allocate(size_t bytes, size_t limitBytes) {
     freeBySize_.emplace(freeBytes - bytes, data + bytes);
   }
   usage_.usedBytes += bytes;
+  if (provider_.servesChildren()) copiedAtFork_.try_emplace(data, data, bytes);
   return data;
 }
 
@@ -57,6 +58,7 @@ void Pool::free(std::byte* block) {
   const std::lock_guard lock(mutex_);
   Block& freed = blocks_.at(block);
   freed.state = State::Cooling;
+  copiedAtFork_.erase(block);
   usage_.usedBytes -= freed.bytes;
   unfenced_.push_back(block);
 }
@@ -123,6 +125,7 @@ void Pool::grow(size_t bytes, size_t limitBytes) {
 }
 
 std::optional<Pool::Placement> Pool::locate(const std::byte* data, size_t bytes) const {
+  dropForkSnapshot();  // the rank is back at its collectives, so its forks are over
   const std::lock_guard lock(mutex_);
   const auto after = blocks_.upper_bound(data);
   if (after == blocks_.begin()) return std::nullopt;

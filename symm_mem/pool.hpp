@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "symm_mem/fork.hpp"
+#include "symm_mem/fork_snapshot.hpp"
 #include "symm_mem/location.hpp"
 #include "symm_mem/window.hpp"
 
@@ -69,6 +70,7 @@ class Pool {
   mutable std::mutex mutex_;
   std::vector<Window> windows_;
   Blocks blocks_;
+  std::map<std::byte*, CopiedAtFork> copiedAtFork_;  // the live blocks, on the host
   std::set<std::byte*> adopted_;
   size_t adoptions_ = 0;
   std::set<std::pair<size_t, std::byte*>> freeBySize_;

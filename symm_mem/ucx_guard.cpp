@@ -93,7 +93,7 @@ class UcxGuard : public Provider {
     auto [memory, handle] = ucx_->allocate(bytes);
     const int file = findNewFile();
     const std::string link = concat("/proc/", getpid(), "/fd/", file);
-    return {privateInChildren(std::make_unique<Segment>(std::move(memory), file), file),
+    return {blankInChildren(std::make_unique<Segment>(std::move(memory), file)),
             handle + joinFields({link, targetOf(link)})};
   }
 
@@ -105,6 +105,8 @@ class UcxGuard : public Provider {
     requireWholeSegment(*mapping);
     return blankInChildren(std::move(mapping));
   }
+
+  bool servesChildren() const override { return true; }
 
  private:
   // Marks the files that UCX has just made as close-on-exec, and returns one.

@@ -52,6 +52,8 @@ class Provider {
   virtual std::unique_ptr<Mapping> map(const std::string& handle) = 0;
   // Null where freed memory has no work outstanding, as on the host.
   virtual std::unique_ptr<Fence> fence() { return nullptr; }
+  // Whether a forked child can use tensors in this memory, as on the host.
+  virtual bool servesChildren() const { return false; }
 };
 
 constexpr size_t roundUp(size_t value, size_t multiple) {

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import re
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,11 +16,13 @@ from torch.utils.data import DataLoader, Dataset
 import fsdp_backend as fb
 from fsdp_backend import _C
 from harness import OUR_PATHS, each, surface
+from harness.adapter import batch, stack
 from harness.calls import Entry, ReduceScatter, check_group_works
 from harness.data import assert_same
 from hygiene.inspection import (
     PROVIDERS,
     in_fork,
+    private_bytes,
     ranks_with,
     server_names,
     shared_windows,
@@ -71,6 +75,71 @@ def load_between_calls(rank):
         ReduceScatter(rank.via("direct"), Entry((1000,))).check(async_op=True)
     assert_same(table, values, "the tensor that workers wrote to")
     check_everything(rank)
+
+
+def start_fork_that_waits(body):
+    """Returns a function that lets the child run `body`, and gives its result."""
+    reader, writer = os.pipe()
+    result = start_fork(lambda: os.read(reader, 1) and body())
+    os.close(reader)
+
+    def finish():
+        with open(writer, "wb") as pipe:
+            pipe.write(b"!")
+        return result()
+
+    return finish
+
+
+def fork_while_a_layer_is_unsharded(rank):
+    model, children = stack(rank, (8, 8, 8)), []
+    expected = model[0].weight.full_tensor().tolist()
+
+    def fork(layer, inputs):
+        assert _C.is_symmetric(layer.weight)
+        children.append(start_fork_that_waits(layer.weight.tolist))
+
+    with model[0].register_forward_pre_hook(fork), rank.expect(all_gather=2, path="direct"):
+        model(batch(rank, model))
+    assert children[0]() == expected
+
+
+def keep_the_values_of_each_fork(rank):
+    """The small tensors share a page, and the forks follow each other with no call between."""
+    sizes = (3, 5000, 7, 3)
+    tensors = [rank.via("direct").empty((size,)) for size in sizes]
+
+    def read_here_and_in_a_grandchild():
+        def read():
+            return [set(tensor.tolist()) for tensor in tensors]
+
+        return read(), in_fork(read)
+
+    children = []
+    for turn in (1, 0, 2):
+        for index, tensor in enumerate(tensors):
+            tensor.fill_(turn * (index + rank.index + 1))
+        children.append((turn, start_fork_that_waits(read_here_and_in_a_grandchild)))
+    tensors.clear()
+    reused = [rank.via("direct").empty((size,)).fill_(-1) for size in sizes]
+    for turn, child in children:
+        expected = [{turn * (index + rank.index + 1)} for index in range(len(reused))]
+        assert child() == (expected, expected)
+
+
+def share_one_copy_and_free_it(rank):
+    table = rank.via("direct").empty((8 << 20,)).fill_(1)
+    before = private_bytes(rank)
+    children = [start_fork_that_waits(unshared_bytes) for _ in range(2)]
+    assert all(child() < table.nbytes / 2 for child in children)
+    assert private_bytes(rank) > before + table.nbytes / 2
+    ReduceScatter(rank, Entry((1000,))).check()
+    assert private_bytes(rank) < before + table.nbytes / 2
+
+
+def unshared_bytes():
+    summary = Path("/proc/self/smaps_rollup").read_text()
+    return int(re.search(r"Private_Dirty: +(\d+) kB", summary)[1]) << 10
 
 
 def send_through_a_queue(rank):
@@ -154,6 +223,9 @@ def let_a_child_exit_in_full(rank):
     "job",
     [
         load_between_calls,
+        fork_while_a_layer_is_unsharded,
+        keep_the_values_of_each_fork,
+        share_one_copy_and_free_it,
         send_through_a_queue,
         hold_nothing_of_the_rank,
         refuse_the_parents_group,
