@@ -165,8 +165,11 @@ def lose_a_peer_on_cuda(rank, collective, how):
     rank.process.meet("checked")
     if rank.index == 0:
         call.complete()
+        rank.process.signal("called")
         torch.cuda.synchronize()
-    elif how == "is killed":
+        return
+    rank.process.wait_for("called", 0)  # or the call itself might raise
+    if how == "is killed":
         die()
     else:
         if how == "aborts":
