@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -15,7 +15,7 @@ _BEFORE, _GROUPS = "_fsdp_backend_calls_before", "_fsdp_backend_groups"
 def _calls_by_group() -> dict[weakref.ref[dist.ProcessGroup], int]:
     backends = {group: find_backend(group, ProcessGroupFSDP) for group in list(c10d._world.pg_map)}
     return {
-        weakref.ref(group): backend._get_sequence_number_for_group()
+        weakref.ref(group): cast(Any, backend)._get_sequence_number_for_group()
         for group, backend in backends.items()
         if backend is not None
     }
