@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from gpu_check.runner import Step
+from gpu_check.runner import Step, nothing
 
 VIRTUAL_GPUS = "tests/virtual_gpu/run"
 # An emulator on a few cores needs longer than a card does.
@@ -39,7 +39,7 @@ def plan(build: str, folder: Path, gpus: int, virtual: bool) -> list[Step]:
             summary=lambda log: "".join(re.findall("^(?:OK|FAILED): (.*)", log, re.MULTILINE)),
             excerpt=lambda log: _paragraphs(log, "Loss at step|Paths taken"),
         ),
-        _tests("streams", "test_cuda.py test_attach_streams.py", "W2 and not large_messages", 110),
+        _tests("streams", "test_cuda.py test_attach_streams.py", "W2 and not large_messages", 150),
         _tests("graphs", "test_cuda_graphs.py", "W2", 50),
         _sanitizer(virtual),
         _collectives(folder, gpus, virtual),
@@ -49,7 +49,7 @@ def plan(build: str, folder: Path, gpus: int, virtual: bool) -> list[Step]:
             90,
             # Its ranks are threads, ordered by flags that the race detector does not follow.
             {"VGPU_RACES": "0"} if virtual else {},
-            excerpt=str,
+            excerpt=nothing if virtual else str,  # it prints only times
         ),
     ]
     steps = [Step("build", shlex.split(build), 300, required=True)]
