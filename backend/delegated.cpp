@@ -2,6 +2,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "backend/call_label.hpp"
 #include "backend/checks.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/process_group.hpp"
@@ -56,6 +57,7 @@ WorkPtr ProcessGroupFSDP::delegate(Delegation delegation) {
   checkOrRefuse(delegation.name, device, [&] {
     checkDelegated(delegation.writes ? delegation.outputs : Tensors(), delegation.inputs);
   });
+  delegation.label = CallLabel::of(group_);
   bumpVersions(delegation, rank_, size_);
   Engine& engine = engineFor(device);
   try {

@@ -24,6 +24,7 @@ struct Delegation {
   std::optional<c10d::ReduceOp> op{};
   // False on a rank that only contributes to a broadcast or a reduce.
   bool writes = true;
+  std::string label{};  // see CallLabel
 };
 
 inline bool isStrided(const at::Tensor& tensor) {

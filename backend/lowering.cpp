@@ -109,6 +109,7 @@ Call Lowering::call() const {
   const at::Device device = request_.device();
   Call call;
   call.shape = {request_.collective, request_.reduction(), request_.name(), {}};
+  call.shape.label = original_.label;
   call.factor = factorOf(request_.factor(), device);
   call.accumulate = request_.accumulate;
   call.shape.segments.reserve(request_.items.size());

@@ -3,6 +3,7 @@
 #include "backend/process_group.hpp"
 
 #include "backend/allocator.hpp"
+#include "backend/call_label.hpp"
 #include "backend/checks.hpp"
 #include "backend/stock_path.hpp"
 #include "backend/versions.hpp"
@@ -23,6 +24,7 @@ WorkPtr ProcessGroupFSDP::run(Request request, at::Device device, Timing timing,
     describe(request);
     checkRequest(request, rank_, size_);
   });
+  request.label = CallLabel::of(group_);
   bumpVersions(request, size_);
   const auto issue = [&] { return engineFor(device).run(std::move(request), timing); };
   return block_.track(tracer_.trace(request, timing.async, issue));

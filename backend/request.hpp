@@ -31,6 +31,7 @@ struct Request {
   // A torch.distributed call, and so one that the stock backend takes as it is.
   bool standard = true;
   std::vector<Item> items;
+  std::string label{};  // see CallLabel
   // Ranks may differ in the dtypes of a reduce-scatter's inputs, none wider than its output's.
   bool mixedDtypes = false;
 

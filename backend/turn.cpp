@@ -16,6 +16,7 @@ int64_t sizeInBytes(const at::Tensor& tensor) {
 
 Description describe(const Request& request, int ranks) {
   CallShape shape{request.collective, request.reduction(), request.name(), {}};
+  shape.label = request.label;
   int64_t bytes = 0;
   for (const Item& item : request.items) {
     Segment& segment = shape.segments.emplace_back(layoutOf(item, request.collective, ranks));
@@ -44,6 +45,7 @@ Description describe(const Delegation& call, int ranks) {
   std::string text(call.name);
   if (call.op) text += concat(" with ", nameOf(*call.op));
   if (call.root) text += concat(" with root ", *call.root);
+  text += call.label;
 
   const bool scatters = call.type == c10d::OpType::SCATTER;
   const Tensors& own = scatters ? call.outputs : call.inputs;

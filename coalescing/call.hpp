@@ -97,6 +97,7 @@ struct CallShape {
   std::string_view name;  // in static storage
   std::vector<Segment> segments;
   std::string announced{};  // what an announcement compares, if that is more than its name
+  std::string label{};      // more lines that ranks compare, on which the schedules do not depend
 
   bool operator==(const CallShape&) const = default;
 };

@@ -42,6 +42,7 @@ std::string describe(const CallShape& shape) {
     text << " with " << kReductionNames.at(static_cast<size_t>(shape.reduction));
   }
   text << " of " << shape.segments.size() << (shape.segments.size() == 1 ? " tensor" : " tensors");
+  text << shape.label;
   for (size_t index = 0; index < shape.segments.size(); ++index) {
     text << "\ntensor " << index << " as ";
     describeSegment(text, shape.collective, shape.segments[index]);

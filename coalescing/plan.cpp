@@ -61,7 +61,8 @@ Plan::Plan(const Topology& topology, const CallShape& shape)
     : description(describe(shape)),
       fingerprint(std::hash<std::string>{}(description)),
       directRoutes(directRoutesOf(shape.collective)),
-      batches(cutIntoBatches(shape.segments)) {
+      sharedBatches(std::make_shared<std::vector<Batch>>(cutIntoBatches(shape.segments))),
+      batches(*sharedBatches) {
   for (const Segment& segment : shape.segments) {
     for (uint32_t index = 0; index < segment.bufferCount(); ++index) {
       Buffer& buffer = buffers.emplace_back(Buffer{segment.bufferBytes(index, topology.rank), 0});
@@ -87,7 +88,8 @@ Plan::Plan(const Splits& splits)
     : description(kAllToAllName),
       fingerprint(std::hash<std::string>{}(description)),
       directRoutes(directRoutesOf(Collective::AllToAll)),
-      batches(1) {
+      sharedBatches(std::make_shared<std::vector<Batch>>(1)),
+      batches(*sharedBatches) {
   static_assert(2 * kMaxRanks <= kMaxBatchBuffers);
   buffers.reserve(2 * splits.sends.size());
   for (const Share& share : splits.sends) {
@@ -114,6 +116,7 @@ size_t Plan::stepCount() const {
 
 size_t PlanCache::ShapeHash::operator()(const CallShape& shape) const {
   auto hash = static_cast<size_t>(shape.collective) ^ std::hash<std::string>{}(shape.announced);
+  if (!shape.label.empty()) hash ^= std::hash<std::string>{}(shape.label);
   for (const Segment& segment : shape.segments) {
     hash = hash * 1'000'003 + segment.extent * 31 + segment.longestSlice();
   }
@@ -126,8 +129,18 @@ std::shared_ptr<const Plan> PlanCache::planFor(const CallShape& shape) {
     plans_.clear();
     weight_ = 0;
   }
-  auto plan = std::make_shared<const Plan>(topology_, shape);
-  weight_ += kWeightPerPlan + plan->buffers.size() + plan->stepCount();
+  std::shared_ptr<Plan> plan;
+  if (shape.label.empty()) {
+    plan = std::make_shared<Plan>(topology_, shape);
+    weight_ += plan->stepCount();
+  } else {
+    CallShape unlabelled = shape;
+    unlabelled.label.clear();
+    plan = std::make_shared<Plan>(*planFor(unlabelled));
+    plan->description = describe(shape);
+    plan->fingerprint = std::hash<std::string>{}(plan->description);
+  }
+  weight_ += kWeightPerPlan + plan->buffers.size();
   return plans_[shape] = std::move(plan);
 }
 

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <memory>
+#include <span>
 #include <string>
 #include <unordered_map>
 
@@ -40,8 +41,10 @@ struct Plan {
   uint64_t fingerprint;
   Offers directRoutes = 0;
   std::vector<Buffer> buffers;
-  uint64_t bytes = 0;          // of all buffers
-  std::vector<Batch> batches;  // at least one, so that even an empty call meets its peers
+  uint64_t bytes = 0;  // of all buffers
+  // Plans that differ only in their labels share them, as a model has a label for each layer.
+  std::shared_ptr<std::vector<Batch>> sharedBatches;
+  std::span<Batch> batches;  // at least one, so that even an empty call meets its peers
 };
 
 class PlanCache {

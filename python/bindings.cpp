@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend/allocator.hpp"
+#include "backend/call_label.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/nccl_rail.hpp"
 #include "backend/host_queue.hpp"
@@ -154,6 +155,10 @@ void bindGroup(py::module_& module) {
            })
       .def("_fall_back", [](ProcessGroupFSDP& backend, const std::string& op,
                             const std::string& reason) { backend.group().fallBack(op, reason); })
+      .def("_swap_label",
+           [](ProcessGroupFSDP& backend, std::string label) {
+             return CallLabel::swap(backend.group(), std::move(label));
+           })
       .def("_report", reportOf);
 }
 

@@ -13,6 +13,18 @@ CallShape shapeOf(uint64_t count, Collective collective = Collective::ReduceScat
   return Scenario(collective, 2).add(Scalar::F32, Scalar::F32, count).shape;
 }
 
+TEST(PlanCache, GivesEachLabelAFingerprintAndAllOfThemOneSchedule) {
+  PlanCache cache(kSecondOfTwo);
+  CallShape shape = shapeOf(100);
+  shape.label = "\nthe first layer";
+  const auto first = cache.planFor(shape);
+  shape.label = "\nthe second layer";
+  const auto second = cache.planFor(shape);
+  EXPECT_NE(first->fingerprint, second->fingerprint);
+  EXPECT_EQ(first->batches.data(), second->batches.data());
+  EXPECT_EQ(cache.planFor(shape), second);
+}
+
 TEST(PlanCache, SharesAPlanOnlyBetweenEqualShapes) {
   std::vector<CallShape> shapes(10, shapeOf(100));
   shapes[1] = shapeOf(101);

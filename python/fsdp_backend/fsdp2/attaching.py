@@ -11,6 +11,7 @@ from fsdp_backend._process_group import ProcessGroupFSDP
 from fsdp_backend.fsdp2 import seams
 from fsdp_backend.fsdp2.attachment import Attachment
 from fsdp_backend.fsdp2.gradients import ListReduction
+from fsdp_backend.fsdp2.labels import number_unit
 from fsdp_backend.fsdp2.link import backend_on
 from fsdp_backend.fsdp2.seams import Function
 from fsdp_backend.fsdp2.startup import announce
@@ -43,6 +44,8 @@ def attach_by_name(backend: ProcessGroupFSDP) -> None:
             backend._count_fallback("attach", fault)
     else:
         seams.LAZY_INIT.wrap(_lazy_init)
+    if not seams.INIT.fault():
+        seams.INIT.wrap(_init)
     if not any(seams.faults_of_package()):
         seams.GATHER.wrap(_gather)
         seams.COPY_OUT.wrap(_copy_out)
@@ -55,6 +58,11 @@ def _backend_of(unit: Any) -> ProcessGroupFSDP | None:
     group = getattr(getattr(unit, "mesh_info", None), "shard_process_group", None)
     device = getattr(unit, "device", None)
     return None if group is None or device is None else backend_on(group, device)
+
+
+def _init(original: Function, unit: Any, *args: Any, **kwargs: Any) -> None:
+    original(unit, *args, **kwargs)
+    number_unit(unit)
 
 
 def _lazy_init(original: Function, unit: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,10 +100,13 @@ def _attachment_of(owner: Any) -> Attachment | None:
     return None if attachment is None or seams.is_tracing() else attachment
 
 
-def _gather(original: Function, fsdp_params: list[Any], *args: Any, **kwargs: Any) -> Any:
+def _gather(
+    original: Function, fsdp_params: list[Any], group: Any, *args: Any, **kwargs: Any
+) -> Any:
     if (attachment := _attachment_of(fsdp_params[0])) is None:
-        return original(fsdp_params, *args, **kwargs)
-    return attachment.gather(original, fsdp_params, *args, **kwargs)
+        return original(fsdp_params, group, *args, **kwargs)
+    with attachment.naming(fsdp_params, [group]):
+        return attachment.gather(original, fsdp_params, group, *args, **kwargs)
 
 
 def _copy_out(
@@ -115,7 +126,8 @@ def _copy_out(
 def _reduce(original: Function, fsdp_params: list[Any], *args: Any, **kwargs: Any) -> Any:
     if (attachment := _attachment_of(fsdp_params[0])) is None:
         return original(fsdp_params, *args, **kwargs)
-    return attachment.reduce(original, fsdp_params, *args, **kwargs)
+    with attachment.naming(fsdp_params, attachment.reducing_groups()):
+        return attachment.reduce(original, fsdp_params, *args, **kwargs)
 
 
 def _pack(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ import torch.distributed as dist
 from fsdp_backend.fsdp2 import seams
 from fsdp_backend.fsdp2.flat_gather import FlatGather
 from fsdp_backend.fsdp2.gradients import ListReduction, plain_tensors
-from fsdp_backend.fsdp2.link import Link, Model, has_streams
+from fsdp_backend.fsdp2.labels import labelled, names_in
+from fsdp_backend.fsdp2.link import Link, Model, backend_on, has_streams
 from fsdp_backend.fsdp2.seams import Function
 from fsdp_backend.fsdp2.startup import announce
 from fsdp_backend.fsdp2.straight_gather import PooledParameters, StraightGather
@@ -30,6 +32,19 @@ class Attachment:
     def join_model(self) -> None:
         """A unit that is unsharded before its root first runs has a model to itself until then."""
         self._model = Model.of(self._unit)
+        self._names: dict[Any, str] = {}
+
+    def reducing_groups(self) -> list[Any]:
+        mesh = self._unit.mesh_info
+        return [mesh.shard_process_group, getattr(mesh, "replicate_process_group", None)]
+
+    def naming(self, parameters: list[Any], groups: list[Any]) -> AbstractContextManager[None]:
+        """Labels the block's calls on these groups, also those of FSDP2 or of a user's hook."""
+        # Not earlier, as units join the model one by one.
+        self._names = self._names or names_in(self._unit, self._model.units)
+        backends = (backend_on(group, self._unit.device) for group in groups if group is not None)
+        label = "".join(self._names[parameter] for parameter in parameters)
+        return labelled([backend for backend in backends if backend is not None], label)
 
     def gather(
         self,

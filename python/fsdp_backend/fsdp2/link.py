@@ -68,15 +68,15 @@ class Model:
 
     def __init__(self) -> None:
         self.announced = False
-        self._units: set[Any] = set()
+        self.units: set[Any] = set()
         self._usual_bytes: dict[dist.ProcessGroup, int] = {}
         self._links: dict[dist.ProcessGroup, Link | None] = {}
 
     @staticmethod
     def of(unit: Any) -> "Model":
         model: Model = vars(unit.comm_ctx).setdefault("_fsdp_backend", Model())
-        if unit not in model._units:
-            model._units.add(unit)
+        if unit not in model.units:
+            model.units.add(unit)
             model._usual_bytes.clear()
         return model
 
@@ -95,7 +95,7 @@ class Model:
     def usual_bytes(self, group: dist.ProcessGroup) -> int:
         """What holds any unit but the largest, which is often a root with far larger embeddings."""
         if group not in self._usual_bytes:
-            sizes = sorted(_gathered_bytes(u) for u in self._units if _gathers_over(u, group))
+            sizes = sorted(_gathered_bytes(u) for u in self.units if _gathers_over(u, group))
             self._usual_bytes[group] = sizes[-2] if len(sizes) > 1 else 0
         return self._usual_bytes[group]
 

@@ -30,6 +30,9 @@ _PARAMETER_ATTRIBUTES = [
     "fsdp_placement",
     "padded_sharded_param_size",
     "sharded_state",
+    "_module_info",
+    "_orig_size",
+    "_param_fqn",
     "_sharded_local_tensor",
     "_sharded_param_data",
 ]
@@ -111,6 +114,7 @@ class Seam:
         setattr(find(owner), name, wrapper)
 
 
+INIT = Seam("_fsdp_param_group.FSDPParamGroup.__init__")
 LAZY_INIT = Seam("_fsdp_param_group.FSDPParamGroup.lazy_init")
 FINALIZE_BACKWARD = Seam("_fsdp_param_group.FSDPParamGroup.finalize_backward")
 GATHER = Seam(
