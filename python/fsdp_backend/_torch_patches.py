@@ -1,7 +1,8 @@
 """Mends the few places where torch.distributed assumes that a backend is one of its own, and
 follows graph captures, which torch reports only to its own allocators.
 
-Each replacement leaves the groups of other backends as they would be without this package.
+Each replacement leaves the groups of other backends as they would be without this package, except
+that they too get the gradient that torch would lose.
 """
 
 import functools
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 from torch._C._distributed_c10d import _SymmetricMemory
+from torch._functorch.autograd_function import AutogradFunctionApply
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
@@ -124,6 +126,29 @@ def _capture_end(original: _Function, graph: object) -> Any:
         _C.set_capturing(id(graph), False)
 
 
+def _apply_compiled_function(
+    original: _Function, operator: Any, forward: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Keeps the gradient of a compiled `autograd.Function` that returns what a collective wrote.
+
+    Torch 2.11 also returns that tensor as the result of the collective's `copy_`. Autograd sends
+    the gradient to the later of the two, which backward ignores.
+    """
+    graph = forward.graph
+    if any("_c10d_functional" in str(node.target) for node in graph.nodes):
+        end = graph.output_node()
+        first: dict[int, Any] = {}
+        outputs, saved = end.args[0]
+        distinct = list(outputs)
+        for index, node in enumerate(outputs):
+            value = getattr(node, "meta", {}).get("example_value")
+            if isinstance(value, torch.Tensor) and first.setdefault(id(value), node) is not node:
+                with graph.inserting_before(end):
+                    distinct[index] = graph.call_method("detach", (node,))
+        end.args = ((tuple(distinct), saved),)
+    return original(operator, forward, *args, **kwargs)
+
+
 def _wrap(original: _Function, replacement: _Function) -> _Function:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -152,6 +177,8 @@ def patch_torch() -> None:
         (graphs, "capture_end_pre", _replays.note_groups),
         (graphs, "replay", _replays.replay),
     ]
+    if torch.__version__ < "2.16":
+        patches.append(([AutogradFunctionApply], "__call__", _apply_compiled_function))
     for owners, name, replacement in patches:
         for owner in owners:
             if hasattr(owner, name):

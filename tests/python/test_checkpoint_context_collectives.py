@@ -165,3 +165,27 @@ def test_saved_results_are_freed_without_the_garbage_collector(rank, ending):
         assert len(copies) == 2 and all(copy() is None for copy in copies)
     finally:
         gc.enable()
+
+
+class Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(context, rows):
+        dist.all_to_all_single(output := torch.empty_like(rows), rows)
+        return output
+
+    @staticmethod
+    def backward(context, gradient):
+        dist.all_to_all_single(output := torch.empty_like(gradient), gradient.contiguous())
+        return output
+
+
+@on_ranks(2, seconds=300)
+@each("checkpointed", [False, True])
+def test_a_compiled_function_that_returns_what_a_collective_wrote(rank, checkpointed):
+    def function(x):
+        return Exchange.apply(x * 2).sin()
+
+    torch.compiler.reset()
+    wrapped = (lambda x: saving(function, x)) if checkpointed else function
+    compiled = torch.compile(wrapped, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(gradient(rank, compiled), gradient(rank, function))
