@@ -1,8 +1,7 @@
 #include "backend/checks.hpp"
 
-#include <ATen/MemoryOverlap.h>
-
 #include "backend/delegation.hpp"
+#include "backend/overlap.hpp"
 
 namespace fsdp {
 namespace {
@@ -67,32 +66,19 @@ class MemoryChecker {
   void check(const at::Tensor& tensor, const Name& name, bool written) {
     checkMemory(tensor, name, device_);
     if (!written || tensor.numel() == 0) return;
-    TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, name,
-                      " is expanded, so its elements overlap in memory");
-    if (tensor.is_non_overlapping_and_dense()) {
-      const auto* begin = static_cast<const std::byte*>(tensor.const_data_ptr());
-      written_.push_back({begin, begin + tensor.nbytes(), name});
-    }
+    TORCH_CHECK_VALUE(!written_.emplace_back(Runs(tensor), name).first.foldsBack, name,
+                      " is expanded or unfolded, so its elements may overlap in memory");
   }
 
   void checkOutputsApart() {
-    std::sort(written_.begin(), written_.end(),
-              [](const Extent& left, const Extent& right) { return left.begin < right.begin; });
-    for (size_t next = 1; next < written_.size(); ++next) {
-      TORCH_CHECK_VALUE(written_[next - 1].end <= written_[next].begin, written_[next - 1].name,
-                        " and ", written_[next].name, " overlap in memory");
+    if (const auto both = findOverlap<Name>({written_.data(), written_.size()})) {
+      TORCH_CHECK_VALUE(false, both->first, " and ", both->second, " overlap in memory");
     }
   }
 
  private:
-  struct Extent {
-    const std::byte* begin;
-    const std::byte* end;
-    Name name;
-  };
-
   at::Device device_;
-  c10::SmallVector<Extent, 4> written_;
+  c10::SmallVector<std::pair<Runs, Name>, 4> written_;
 };
 
 class Checker {

@@ -107,12 +107,28 @@ def test_outputs_that_overlap(rank, collective):
     assert_refused(call, SECOND_OUTPUT, "overlap", outputs=[first, second[:1].expand_as(second)])
 
 
+@pytest.mark.both_devices
+@on_ranks(2)
+def test_outputs_with_gaps_may_interleave_but_not_overlap(rank):
+    call = AllGather(rank, Entry((6, 4)), Entry((6, 4)))
+    matrix = rank.empty((6, 8))
+    for outputs in [
+        [matrix[:, :4], matrix[:, 3:7]],
+        [matrix[:, ::2], matrix[3:].view(6, 4)],
+        [call.outputs[0], matrix.view(-1)[:9].unfold(0, 4, 1)],
+    ]:
+        assert_refused(call, SECOND_OUTPUT, "overlap", outputs=outputs)
+    for call.outputs in ([matrix[:, :4], matrix[:, 4:]], [matrix[:, 1::2], matrix[:, ::2]]):
+        call.check()
+
+
 @on_ranks(2, paths=ALL_PATHS)
 @each("collective", SHARDED)
 def test_tensors_without_plain_memory(rank, collective):
     call = two_tensors(rank, collective)
     first, second = call.inputs
-    assert_refused(call, SECOND_INPUT, "(?i)sparse|dense", inputs=[first, second.to_sparse()])
+    sparse = torch.empty(second.shape, layout=torch.sparse_coo, device=rank.device)
+    assert_refused(call, SECOND_INPUT, "(?i)sparse|dense", inputs=[first, sparse])
     assert_refused(call, SECOND_INPUT, "(?i)meta", inputs=[first, second.to("meta")])
     # This is how FSDP frees a parameter.
     freed = second.clone()

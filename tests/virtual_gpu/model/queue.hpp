@@ -30,6 +30,13 @@ class Queue {
     wake_.notify_one();
   }
 
+  // From now on its thread ends whenever it runs out of work.
+  void retire() {
+    const std::lock_guard lock(mutex_);
+    retired_ = true;
+    wake_.notify_one();
+  }
+
   bool idle() {
     const std::lock_guard lock(mutex_);
     return !busy_ && waiting_.empty();
@@ -46,7 +53,7 @@ class Queue {
   void giveBack() {
     const std::lock_guard lock(mutex_);
     busy_ = false;
-    if (!waiting_.empty()) wake_.notify_one();
+    if (retired_ || !waiting_.empty()) wake_.notify_one();
   }
 
  private:
@@ -55,7 +62,8 @@ class Queue {
       std::vector<Task> taken;
       {
         std::unique_lock lock(mutex_);
-        wake_.wait(lock, [&] { return !busy_ && !waiting_.empty(); });
+        wake_.wait(lock, [&] { return !busy_ && (retired_ || !waiting_.empty()); });
+        if (waiting_.empty()) return thread_.detach();
         taken.swap(waiting_);
         busy_ = true;
       }
@@ -76,6 +84,7 @@ class Queue {
   std::condition_variable wake_;
   std::vector<Task> waiting_;
   bool busy_ = false;
+  bool retired_ = false;
   std::thread thread_;
 };
 

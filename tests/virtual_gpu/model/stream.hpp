@@ -63,6 +63,8 @@ class Stream {
   // Where the side branches of graphs run that are launched on this stream. Branch 0 is itself.
   Stream& branch(size_t index);
 
+  // It still finishes its work.
+  void destroy() { queue_.retire(); }
   bool inUse();
   // Its place in clocks. Streams are numbered from 0 in the order of their first work.
   size_t number() const { return number_.value(); }
