@@ -23,6 +23,7 @@ void Engine::execute(const Exchange& exchange, std::chrono::milliseconds timeout
     announce(kAllToAllName);
     stockReason = "the group spans nodes";
   }
+  if (!channel_) queueAllStockCalls();
   const bool ours = !stockReason && device_.is_cpu();
   // Only counted: no option makes an all-to-all raise for its path.
   if (stockReason && !stockReason->empty() && device_.is_cpu()) {

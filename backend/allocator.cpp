@@ -120,20 +120,25 @@ std::optional<std::string> adoptSegment(c10::DeviceIndex device, uintptr_t addre
   }
 }
 
+at::Tensor emptyInPool(const Group& group, at::IntArrayRef sizes,
+                       const at::TensorOptions& options) {
+  at::Tensor tensor = at::empty({0}, options);
+  const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, tensor.itemsize());
+  PoolAllocator& allocator = allocatorFor(tensor, group.settings.poolLimit);
+  const c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
+                             allocator.allocateSymmetric(bytes), &allocator, /*resizable=*/true);
+  const at::AutoDispatchBelowADInplaceOrView keepVersionZero;
+  return tensor.set_(storage, 0, sizes);
+}
+
 at::Tensor emptySymmetric(Group& group, at::IntArrayRef sizes, const at::TensorOptions& options) {
   TORCH_CHECK_VALUE(options.device().is_cpu() || options.device().is_cuda(),
                     "fsdp: empty: symmetric memory is on the CPU or on CUDA, not on the device ",
                     options.device());
   TORCH_CHECK_VALUE(std::ranges::all_of(sizes, [](int64_t size) { return size >= 0; }),
                     "fsdp: empty: the size ", sizes, " has a negative dimension");
-  at::Tensor tensor = at::empty({0}, options);
-  const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, tensor.itemsize());
-  PoolAllocator& allocator = allocatorFor(tensor, group.settings.poolLimit);
   try {
-    const c10::Storage storage(c10::Storage::use_byte_size_t(), bytes,
-                               allocator.allocateSymmetric(bytes), &allocator, /*resizable=*/true);
-    const at::AutoDispatchBelowADInplaceOrView keepVersionZero;
-    return tensor.set_(storage, 0, sizes);
+    return emptyInPool(group, sizes, options);
   } catch (const Unavailable& error) {
     group.fallBack("empty", error.what());
     return at::empty(sizes, options);

@@ -17,6 +17,8 @@ bool isSymmetric(const at::Tensor& tensor);
 // Lets peers map a segment of torch's CUDA allocator, until that frees it. Returns why it cannot.
 std::optional<std::string> adoptSegment(c10::DeviceIndex device, uintptr_t address);
 
+// Throws Unavailable if the pool cannot give one.
+at::Tensor emptyInPool(const Group& group, at::IntArrayRef sizes, const at::TensorOptions& options);
 // An ordinary tensor, and a fallback of `group`, if the pool cannot give one.
 at::Tensor emptySymmetric(Group& group, at::IntArrayRef sizes, const at::TensorOptions& options);
 

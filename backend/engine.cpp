@@ -67,6 +67,8 @@ void Engine::execute(const Request& request) {
     group_.fallBack(name, *reason);
   }
 
+  if (!channel_) queueAllStockCalls();
+
   const bool ours = !reason && !hasStockSize(request, group_.settings);
   std::unique_ptr<Lowering> lowering;
   std::optional<Verification> verification;

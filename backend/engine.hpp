@@ -12,6 +12,7 @@
 #include "backend/request.hpp"
 #include "backend/turn.hpp"
 #include "coalescing/channel.hpp"
+#include "symm_mem/error.hpp"
 #include "symm_mem/node.hpp"
 
 namespace fsdp {
@@ -68,8 +69,11 @@ class Engine {
   void takeInputs(AnyCall& call, bool& async) {
     if (!async || !device_.is_cpu()) return;
     try {
-      runBody([&] { InputCopier(group_, unfinishedOutputs()).copyInputs(call); });
+      runBody(
+          [&] { InputCopier(group_, [this] { return unfinishedOutputs(); }).copyInputs(call); });
     } catch (const c10::Error&) {
+      async = false;
+    } catch (const Unavailable&) {
       async = false;
     }
   }
@@ -89,6 +93,9 @@ class Engine {
   virtual void checkSplits(const Splits& splits) = 0;
   // The same for any other call that a device leaves to the stock backend. See CallCheck.
   virtual void checkOnDevice(const std::string& /*description*/) {}
+  // For a call with no channel that has copies or kernels of ours around the stock backend's part.
+  // Those must keep their turn among the calls that the stock backend would order by itself.
+  virtual void queueAllStockCalls() {}
   virtual bool isBeingCaptured() { return false; }
   // Why this one call cannot use the channel, if it cannot.
   virtual std::optional<std::string> whyNotNow() { return std::nullopt; }

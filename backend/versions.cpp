@@ -1,6 +1,7 @@
 #include "backend/versions.hpp"
 
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <unordered_map>
 
@@ -16,7 +17,14 @@ bool hasVersion(const at::Tensor& tensor) {
 }
 
 void bump(const at::Tensor& tensor) {
-  if (hasVersion(tensor)) tensor.unsafeGetTensorImpl()->bump_version();
+  if (!hasVersion(tensor)) return;
+  // The call is no part of the graph, so a view keeps its node, with the hooks on it. Autograd
+  // would replace that at a new version, or refuse the view.
+  auto* view = torch::autograd::impl::get_view_autograd_meta(tensor);
+  const bool isCurrentView =
+      view != nullptr && view->has_bw_view() && view->get_attr_version() == tensor._version();
+  tensor.unsafeGetTensorImpl()->bump_version();
+  if (isCurrentView) view->set_attr_version(tensor._version());
 }
 
 // Which values a tensor held. The weak pointer keeps another storage from taking its address.
@@ -41,7 +49,10 @@ class Fills {
     const std::lock_guard lock(mutex_);
     const auto last = inputs_.find(output.storage().getWeakStorageImpl());
     if (last == inputs_.end()) return false;
-    return !at::GradMode::is_enabled() || (last->second && last->second == Contents::of(input));
+    // The forward of an autograd.Function turns off both modes, and no_grad only the first.
+    const auto& modes = c10::AutogradState::get_tls_state();
+    const bool underNoGrad = !modes.get_grad_mode() && modes.get_fw_grad_mode();
+    return underNoGrad || (last->second && last->second == Contents::of(input));
   }
 
   void note(const at::Tensor& output, const at::Tensor& input) {

@@ -73,11 +73,15 @@ void CallCheck::hold(std::string description, Splits splits) {
     released_ = newHostWord(device_);
     releaseCompared();
   }
-  if (uint32_t* word = released_.value_or(nullptr); word != nullptr && !captured) {
-    const MemoryOp wait{MemoryOp::Kind::AwaitAtLeast32, word, static_cast<uint32_t>(added_ + 1)};
+  uint32_t* word = captured ? nullptr : released_.value_or(nullptr);
+  const uint64_t number = ++added_;
+  const WorkPtr compared = add({number, std::move(description), std::move(splits), false}, lock);
+  // Without the lock: the driver blocks while the stream's queue is full, and only a comparison
+  // can empty it.
+  if (word != nullptr) {
+    const MemoryOp wait{MemoryOp::Kind::AwaitAtLeast32, word, static_cast<uint32_t>(number)};
     gpuAt(device_.index()).device.perform({&wait, 1}, handleOf(stream));
   }
-  const WorkPtr compared = add({++added_, std::move(description), std::move(splits), false}, lock);
   if (!captured) return;
   compared->wait(health_->timeout());
   health_->throwIfFailed();

@@ -70,9 +70,7 @@ bool CudaEngine::hasCallsBesideQueue() {
 WorkPtr CudaEngine::delegate(Delegation delegation) {
   const bool besideQueue = !sharedChannel() && !queue_.failure()->get();
   const bool copies = needsCopies(delegation.inputs) || needsCopies(delegation.outputs);
-  if (besideQueue && copies && !queuesNcclCalls_.exchange(true) && hasCalledNccl_.exchange(true)) {
-    followNccl();
-  }
+  if (besideQueue && copies) queueAllStockCalls();
   // With no calls or copies of ours to keep in order, NCCL's own Work is the best there is.
   if (besideQueue && !queuesNcclCalls_) {
     return callNccl(turnOf(delegation, group_.size), delegation.async,
@@ -88,8 +86,9 @@ WorkPtr CudaEngine::delegate(Delegation delegation) {
   return submit(std::move(job));
 }
 
-// Puts the current stream behind NCCL's own, without a collective that peers would have to join.
-void CudaEngine::followNccl() {
+// The current stream gets behind NCCL's own without a collective that peers would have to join.
+void CudaEngine::queueAllStockCalls() {
+  if (queuesNcclCalls_.exchange(true) || !hasCalledNccl_.exchange(true)) return;
   runBody([&] {
     const at::Tensor tokens = at::zeros({2, 1}, at::TensorOptions(device_).dtype(at::kFloat));
     Tensors sent{tokens[0]};

@@ -39,7 +39,7 @@ class CudaEngine final : public Engine {
   WorkPtr submit(Job job) override;
   std::shared_ptr<Channel> openChannel(Rendezvous& node, const ChannelSettings& settings) override;
   void meetInNccl();
-  void followNccl();
+  void queueAllStockCalls() override;
   void requireNoFabric() const;
   size_t openNetwork() override;
   void closeNetwork() override;

@@ -57,6 +57,7 @@ def test_many_calls_in_flight_waited_for_in_any_order(rank):
             call.verify()
 
 
+@pytest.mark.both_devices
 @on_ranks(3, paths=ALL_PATHS)
 def test_our_calls_and_delegated_ones_run_in_the_order_of_issue(rank):
     terms = rank.everyones((60_000,), summed_by="broadcast")

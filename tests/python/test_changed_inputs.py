@@ -61,3 +61,14 @@ def test_a_rank_with_no_memory_for_the_copy_makes_the_call_at_once(rank):
     with rank.expect(reduce_scatter=1), no_more_heap():
         assert dist.reduce_scatter_tensor(shard, full, async_op=True).is_completed()
     assert shard.eq(3).all()
+
+
+@on_ranks(
+    2, paths=["direct"], env={"FSDP_BACKEND_POOL_LIMIT": "16m", "FSDP_BACKEND_PATH": "direct"}
+)
+def test_so_does_one_whose_pool_has_no_room_for_the_copy(rank):
+    call = ReduceScatter(rank, Entry((2**21 + 2,)), makers=(rank, rank.via("staged")))
+    with rank.expect(reduce_scatter=1) as activity:
+        assert call.issue(async_op=True).is_completed()
+    call.verify()
+    assert not activity.fallbacks

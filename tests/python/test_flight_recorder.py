@@ -137,7 +137,7 @@ def test_torchfrtrace_finds_nothing_wrong_in_a_healthy_job(rank):
     if rank.index == 0:
         complaints, calls = analyse(folder)
         assert not complaints
-        assert len(calls) == ours + 3 + 1 - rank.on_cuda  # there, the barrier is the host's
+        assert len(calls) == ours + 3 + 1
         assert all(call.pass_check for call in calls)
 
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import fsdp_backend as fb
 from harness import ALL_PATHS, OUR_PATHS, each, on_ranks, surface
 from harness.calls import Entry, ReduceScatter, ahead_of_peers, check_group_works
+from harness.gpus import VIRTUAL
 from harness.processes import describe
 
 
@@ -26,6 +27,7 @@ def check_everything(rank, paths=OUR_PATHS):
 
 def resources():
     gc.collect()
+    time.sleep(0.15 if VIRTUAL else 0)  # until the threads of idle streams have ended
     mappings = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     return {
         "threads": len(os.listdir("/proc/self/task")),

@@ -75,6 +75,43 @@ def test_a_buffer_that_is_reused_for_other_values_is_refused(rank):
 
 
 @on_ranks(2)
+def test_so_is_one_that_a_function_gathers_into_and_saves(rank):
+    buffer, weight = rank.empty((8,)), torch.ones(8, device=rank.device, requires_grad=True)
+
+    class GathersAndSaves(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight, seed):
+            dist.all_gather_into_tensor(buffer, rank.place(rank.own((4,), seed=seed)))
+            ctx.save_for_backward(buffer)
+            return weight @ buffer
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0], None
+
+    loss = GathersAndSaves.apply(weight, 0) + GathersAndSaves.apply(weight, 1)
+    with pytest.raises(RuntimeError, match=MODIFIED):
+        loss.backward()
+
+
+@on_ranks(2)
+def test_a_view_that_is_reduced_in_place_keeps_its_node_and_hooks(rank):
+    class Doubles(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, tensor: tensor)
+        backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+    weight, seen = torch.ones(6, device=rank.device, requires_grad=True), []
+    views = [(weight * 3).view(2, 3), Doubles.apply(weight * 5)]
+    with rank.expect(all_reduce=2):
+        for view in views:
+            view.register_hook(seen.append)
+            dist.all_reduce(view)
+    sum(view.sum() for view in views).backward()
+    assert len(seen) == 2
+    assert_same(weight.grad, torch.full((6,), 13.0))
+
+
+@on_ranks(2)
 def test_a_tensor_may_be_saved_between_the_call_and_its_wait(rank):
     full, weight = rank.empty((8,)), torch.ones(8, device=rank.device, requires_grad=True)
 

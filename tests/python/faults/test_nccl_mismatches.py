@@ -1,5 +1,6 @@
 """Ranks that disagree about a call that NCCL makes. It would finish many with wrong values."""
 
+import time
 from datetime import timedelta
 
 import pytest
@@ -86,3 +87,22 @@ def test_one_rank_may_replay_a_call_that_its_peer_makes_eagerly(rank):
     dist.broadcast(tensor, 1, rank.group)
     assert_same(tensor, torch.full((4,), 12.0))
     del graph  # NCCL cannot end while a graph holds it
+
+
+@pytest.mark.virtual_gpu_only
+@on_ranks(2)
+def test_a_full_launch_queue_does_not_hold_up_the_comparison(rank):
+    rank = rank.in_new_group()
+    tensor, filler = rank.empty((4,)).fill_(rank.index + 1), rank.empty((1,))
+    dist.all_reduce(tensor, group=rank.group)  # starts NCCL
+    torch.cuda.synchronize()
+    if rank.index == 1:
+        rank.process.wait_for("full", 0)
+        time.sleep(0.3)  # nothing tells when rank 0 has blocked
+    dist.all_reduce(tensor, group=rank.group)
+    if rank.index == 0:
+        for _ in range(1024 - 2):  # behind that call's wait and kernel
+            filler.zero_()
+        rank.process.signal("full")
+    dist.all_reduce(tensor, group=rank.group)
+    assert_same(tensor, torch.full((4,), 12.0))

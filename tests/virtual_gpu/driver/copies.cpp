@@ -87,12 +87,12 @@ void perform(Stream& stream, const std::vector<MemoryOp>& ops) {
                 localityOf(regionAt(op.address).value(), stream.gpu) != Locality::Peer,
             "from CUDA 13.1, a memory operation may not target a peer's memory");
   }
+  stream.enqueue(batchOf(ops));
   // A wait comes after the latest write that this process has enqueued to its word.
   static std::mutex mutex;
   static auto* writers = new std::map<void*, Clock>;
   const std::lock_guard lock(mutex);
   const bool captured = stream.capture() != nullptr;
-  stream.enqueue(batchOf(ops));
   for (const MemoryOp& op : captured ? std::vector<MemoryOp>() : ops) {
     if (op.writes()) {
       (*writers)[op.address] = stream.clock();

@@ -129,6 +129,8 @@ Process::Process() {
                             .seed = static_cast<uint32_t>(getpid() + ordinal),
                             .timing = {.jitter = std::chrono::microseconds(jitter)},
                             .runsInline = jitter == 0,
+                            .immortal = true,
+                            .queueDepth = 1024,
                             .pollLag = std::chrono::milliseconds(20)}));
   }
   if (const char* names = getenv("VGPU_REFUSE")) refused = listIn(names);

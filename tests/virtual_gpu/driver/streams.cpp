@@ -19,11 +19,6 @@ CUstream makeStream(unsigned flags, int priority) {
       std::clamp(priority, kHighestPriority, 0), /*blocking=*/flags == CU_STREAM_DEFAULT));
 }
 
-void destroy(CUstream handle) {
-  require(handle != nullptr, "a null stream", Error::InvalidHandle);
-  streamOf(handle).destroy();
-}
-
 void synchronize(Stream& stream) {
   const Point point = stream.mark();
   unsafeDuringCapture();
@@ -102,11 +97,11 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priori
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  return runtimeCall([&] { destroy(stream); });
+  return runtimeCall([&] { require(stream != nullptr, "a null stream", Error::InvalidHandle); });
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
-  return driverCall([&] { destroy(stream); });
+  return driverCall([&] { require(stream != nullptr, "a null stream", Error::InvalidHandle); });
 }
 
 cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {

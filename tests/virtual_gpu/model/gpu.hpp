@@ -70,6 +70,9 @@ class Gpu {
     Timing timing{};
     // Work that cannot wait runs on the caller's thread if its stream is idle, which is quicker.
     bool runsInline = false;
+    bool immortal = false;  // see Queue
+    // How many of a stream's operations may be unfinished before its caller blocks.
+    uint32_t queueDepth = UINT32_MAX;
     // Polls find work unfinished for this long, as they would on a GPU that is behind its host.
     std::chrono::milliseconds pollLag{0};
   };

@@ -13,7 +13,8 @@ class Queue {
  public:
   using Task = std::function<void(Worker&)>;
 
-  explicit Queue(const Worker& worker) : worker_(worker) {}
+  // An `immortal` queue is never destroyed, so its thread may end whenever it has no work.
+  Queue(const Worker& worker, bool immortal) : worker_(worker), immortal_(immortal) {}
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   // Finishes its work first.
@@ -27,13 +28,6 @@ class Queue {
     const std::lock_guard lock(mutex_);
     waiting_.push_back(std::move(task));
     if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
-    wake_.notify_one();
-  }
-
-  // From now on its thread ends whenever it runs out of work.
-  void retire() {
-    const std::lock_guard lock(mutex_);
-    retired_ = true;
     wake_.notify_one();
   }
 
@@ -53,17 +47,20 @@ class Queue {
   void giveBack() {
     const std::lock_guard lock(mutex_);
     busy_ = false;
-    if (retired_ || !waiting_.empty()) wake_.notify_one();
+    if (!waiting_.empty()) wake_.notify_one();
   }
 
  private:
+  static constexpr std::chrono::milliseconds kLongestIdle{100};
+
   void serve() {
     for (;;) {
       std::vector<Task> taken;
       {
         std::unique_lock lock(mutex_);
-        wake_.wait(lock, [&] { return !busy_ && (retired_ || !waiting_.empty()); });
-        if (waiting_.empty()) return thread_.detach();
+        while (!wake_.wait_for(lock, kLongestIdle, [&] { return !busy_ && !waiting_.empty(); })) {
+          if (immortal_ && waiting_.empty()) return thread_.detach();
+        }
         taken.swap(waiting_);
         busy_ = true;
       }
@@ -80,11 +77,11 @@ class Queue {
   }
 
   Worker worker_;
+  const bool immortal_;
   std::mutex mutex_;
   std::condition_variable wake_;
   std::vector<Task> waiting_;
   bool busy_ = false;
-  bool retired_ = false;
   std::thread thread_;
 };
 

@@ -5,12 +5,18 @@
 namespace vgpu {
 
 void Stream::enqueue(Operation operation) {
+  const auto hasRoom = [&](uint32_t backlog) { return backlog < gpu.settings.queueDepth; };
+  if (!capture()) Worker(gpu.fault, 1, {}).await<__ATOMIC_RELAXED>(&backlog_, hasRoom, "a launch");
+  submit(std::move(operation));
+}
+
+void Stream::submit(Operation operation) {
   if (!operation.waits && tryRun(operation)) return;
   gpu.check();
   const std::lock_guard lock(gpu.host.mutex_);
   if (capture_) {
     return capture_->addWork(
-        *this, [operation = std::move(operation)](Stream& stream) { stream.enqueue(operation); });
+        *this, [operation = std::move(operation)](Stream& stream) { stream.submit(operation); });
   }
   followLegacyRules();
   queue_.push(stamp(std::move(operation)));
@@ -48,6 +54,7 @@ void Stream::advance(const Operation& operation) {
 
 Queue::Task Stream::stamp(Operation operation) {
   advance(operation);
+  __atomic_add_fetch(&backlog_, 1, __ATOMIC_RELAXED);
   std::shared_ptr<Marker> ahead;
   std::shared_ptr<Marker> own;
   if (gpu.settings.queues != Queues::PerStream) {
@@ -63,6 +70,9 @@ Queue::Task Stream::stamp(Operation operation) {
     if (own && overlaps) own->pass();
     if (!gpu.fault.raised()) operation.body(execution);
     if (own && !overlaps) own->pass();
+    if (__atomic_fetch_sub(&backlog_, 1, __ATOMIC_RELAXED) == gpu.settings.queueDepth) {
+      wakeNappers(&backlog_);
+    }
   };
 }
 

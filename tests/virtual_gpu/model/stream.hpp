@@ -44,9 +44,12 @@ struct Counts {
 class Stream {
  public:
   Stream(Gpu& gpu, int priority, uint32_t seed)
-      : gpu(gpu), priority(priority), queue_(Worker(gpu.fault, seed, gpu.settings.timing)) {}
+      : gpu(gpu),
+        priority(priority),
+        queue_(Worker(gpu.fault, seed, gpu.settings.timing), gpu.settings.immortal) {}
 
-  // Runs it in stream order, or adds it to the graph that is being captured.
+  // Runs it in stream order, or adds it to the graph that is being captured. It blocks while
+  // the stream's launch queue is full.
   void enqueue(Operation operation);
   // Runs it on this thread, unless it would have to wait. Its exceptions pass to the caller.
   bool tryRun(const Operation& operation);
@@ -63,8 +66,6 @@ class Stream {
   // Where the side branches of graphs run that are launched on this stream. Branch 0 is itself.
   Stream& branch(size_t index);
 
-  // It still finishes its work.
-  void destroy() { queue_.retire(); }
   bool inUse();
   // Its place in clocks. Streams are numbered from 0 in the order of their first work.
   size_t number() const { return number_.value(); }
@@ -81,6 +82,7 @@ class Stream {
  private:
   friend class Capture;
 
+  void submit(Operation operation);
   void followLegacyRules();
   Queue::Task stamp(Operation operation);
   void advance(const Operation& operation);
@@ -88,6 +90,7 @@ class Stream {
   std::optional<size_t> number_;
   Clock clock_;
   Time enqueued_;
+  uint32_t backlog_ = 0;
   Counts counts_;
   std::shared_ptr<Capture> capture_;
   Stream* trunk_ = nullptr;
