@@ -122,7 +122,9 @@ WorkPtr CudaEngine::callNccl(const Turn& turn, bool async, c10::function_ref<Wor
     issued.block(queue_.ownStream());
     besideCaller.reset_stream(queue_.ownStream());
   }
-  runBody([&] { attend(turn, [&] { work = call(); }); });
+  Job job{c10d::OpType::UNKNOWN, async, {}, [&] { attend(turn, [&] { work = call(); }); }};
+  tracing::traceJob(job);
+  runBody(job.body);
   return work;
 }
 

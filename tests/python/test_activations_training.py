@@ -66,6 +66,7 @@ def with_fsdp1(rank, group, **arguments):
     )
 
 
+@pytest.mark.both_devices
 @on_ranks(2, 3)
 @each("mode", MODES)
 @each("reshard", [True, False])
@@ -105,6 +106,7 @@ def test_fsdp1(rank, mode, original):
     )
 
 
+@pytest.mark.both_devices
 @on_ranks(2)
 @each("mode", MODES)
 def test_tensor_parallelism(rank, mode):

@@ -14,6 +14,8 @@ from harness.data import COMPLEX, FLOATS, FP8, INTEGERS, WIDE_UNSIGNED, assert_s
 from harness.errors import assert_mentions
 from harness.exchanges import AllToAll, random_counts
 
+pytestmark = pytest.mark.both_devices
+
 by_us = pytest.mark.host_only("on CUDA, NCCL moves the data")
 EVEN = [[4, 4], [4, 4]]
 

@@ -17,6 +17,8 @@ from harness.calls import COLLECTIVES, SHARDED, AllGather, Entry, ReduceScatter,
 from harness.data import assert_all_same, assert_same
 from hygiene.inspection import eventually
 
+pytestmark = pytest.mark.both_devices
+
 
 @on_ranks(2, 3, paths=ALL_PATHS)
 @each("collective", COLLECTIVES)
@@ -57,7 +59,6 @@ def test_many_calls_in_flight_waited_for_in_any_order(rank):
             call.verify()
 
 
-@pytest.mark.both_devices
 @on_ranks(3, paths=ALL_PATHS)
 def test_our_calls_and_delegated_ones_run_in_the_order_of_issue(rank):
     terms = rank.everyones((60_000,), summed_by="broadcast")

@@ -10,6 +10,8 @@ from harness import ALL_PATHS, WORLD_SIZES, each, on_ranks, surface
 from harness.calls import check_group_works
 from harness.data import assert_all_same, assert_same
 
+pytestmark = pytest.mark.both_devices
+
 
 @on_ranks(*WORLD_SIZES, paths=ALL_PATHS)
 @each("async_op", [False, True])

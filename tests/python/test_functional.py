@@ -9,6 +9,8 @@ import torch.distributed.nn.functional as nn_functional
 from harness import each, on_ranks, reference
 from harness.data import assert_all_same, assert_same
 
+pytestmark = pytest.mark.both_devices
+
 # Functional collectives allocate their own tensors, so they cannot choose to be direct.
 PATHS = ("staged", "stock")
 

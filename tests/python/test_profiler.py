@@ -2,12 +2,15 @@
 
 import json
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 from harness import ALL_PATHS, each, on_ranks, surface
 from harness.calls import Entry, ReduceScatter, check_group_works
+
+pytestmark = pytest.mark.both_devices
 
 
 def trace_of(rank, calls):

@@ -11,6 +11,8 @@ from harness import each, on_ranks
 from harness.calls import COLLECTIVES, SHARDED, AllGather, Entry, ReduceScatter, check_group_works
 from harness.data import assert_same
 
+pytestmark = pytest.mark.both_devices
+
 MIB = 2**20
 
 

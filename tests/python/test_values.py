@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -9,6 +10,8 @@ import fsdp_backend as fb
 from harness import ALL_PATHS, OUR_PATHS, each, on_ranks, reference
 from harness.calls import OPS, reduce_op
 from harness.data import FLOATS, assert_same
+
+pytestmark = pytest.mark.both_devices
 
 
 def reduce_scatter(rank, row, out_dtype=None, old=0.0, **arguments):
