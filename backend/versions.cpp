@@ -78,10 +78,9 @@ Tensors wholeStorages(c10::ArrayRef<at::Tensor> outputs) {
   for (const at::Tensor& output : outputs) {
     if (!hasVersion(output) || !isStrided(output)) continue;
     const size_t all = output.storage().nbytes();
-    if (output.nbytes() >= all ||
-        (partlyWritten[output.storage().unsafeGetStorageImpl()] += output.nbytes()) >= all) {
-      whole.push_back(output);
-    }
+    size_t written = output.nbytes();
+    if (written < all) written = partlyWritten[output.storage().unsafeGetStorageImpl()] += written;
+    if (written >= all) whole.push_back(output);
   }
   return whole;
 }
