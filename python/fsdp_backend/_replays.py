@@ -29,7 +29,7 @@ def note_calls(original: Callable[..., Any], graph: object, *args: Any, **kwargs
 
 def note_groups(original: Callable[..., Any], graph: object) -> Any:
     """At its end."""
-    if before := vars(graph).pop(_BEFORE, None):
+    if (before := vars(graph).pop(_BEFORE, None)) is not None:
         calls = _calls_by_group().items()
         vars(graph)[_GROUPS] = [group for group, count in calls if count != before.get(group, 0)]
     return original(graph)

@@ -95,3 +95,18 @@ def test_a_graph_is_not_replayed_once_its_group_is_destroyed(rank):
     calls[0].outputs[0].zero_()
     graphs[0].replay()
     calls[0].verify()
+
+
+@on_ranks(1, paths=["staged"], fresh=True)
+def test_a_graph_that_is_captured_anew_forgets_its_destroyed_group(rank):
+    call, graph = AllGather(rank, Entry((4096,))), torch.cuda.CUDAGraph()
+    count = torch.zeros(1, device=rank.device)
+    call.check()
+    with torch.cuda.graph(graph):
+        call.issue()
+    graph.reset()
+    dist.destroy_process_group()
+    with torch.cuda.graph(graph):
+        count.add_(1)
+    graph.replay()
+    assert count.item() == 1
