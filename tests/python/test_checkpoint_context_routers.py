@@ -1,5 +1,6 @@
 """Routers that make no saved decision get the forward pass's routing too, or an error."""
 
+import functools
 import itertools
 
 import pytest
@@ -196,3 +197,85 @@ def test_counters_masks_and_dropout_are_no_reason_to_refuse(rank):
 
     actual = gradient(rank, lambda x: saving(make_function(), x))
     assert_same(actual, gradient(rank, make_function()))
+
+
+@on_ranks(2)
+@each("choice", ["modules", "chunk", "unbind", "unsaved", "swapped", "parts"])
+def test_a_branch_or_a_part_that_python_picks_anew_is_refused(rank, choice):
+    first, second = (nn.Linear(6, 6, device=rank.device) for _ in range(2))
+
+    def layer(x, turn):
+        if choice == "modules":
+            if turn:
+                return first(x)
+            return second(x)
+        parts = x.unbind() if choice == "unbind" else x.chunk(2)
+        if choice == "parts":
+            if turn:
+                return parts[1].sin()
+            return parts[0].sin()
+        if choice == "swapped":
+            return (parts[turn] - parts[1 - turn]).exp()
+        return (parts[turn] * 2 if choice == "unsaved" else parts[turn]).sin()
+
+    steady = functools.partial(layer, turn=1)
+    assert_same(gradient(rank, lambda x: saving(steady, x)), gradient(rank, steady))
+    turns = itertools.count()
+    assert_refused(rank, lambda x: layer(x, next(turns)), "another (parameter|part of)")
+
+
+@on_ranks(2)
+def test_views_that_only_lie_elsewhere_in_recomputation_are_no_reason_to_refuse(rank):
+    turns = itertools.count()
+
+    def layer(x):
+        first, second = x.chunk(2)
+        if (turn := next(turns)) == 0:
+            second.detach().sum()  # as logging does
+        slot = x.new_empty(2, *first.shape)[turn % 2].copy_(first)
+        return second.sin() * first.detach() * slot.sin()
+
+    def offloaded(x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+            return saving(layer, x[2:])
+
+    assert_same(gradient(rank, offloaded), gradient(rank, lambda x: layer(x[2:])))
+
+
+# Each jumps at 1, and nowhere else between 0.25 and 1.75.
+PIECEWISE_CONTINUOUS = {
+    "remainder": lambda s: s % 1,
+    "remainder_in_place": lambda s: s.remainder_(1),
+    "remainder_of_a_number": lambda s: torch.remainder(1, s.clamp(min=0.6)),
+    "fmod": lambda s: (-s).fmod(torch.ones_like(s)),
+    "frac": torch.frac,
+    "threshold": nn.Threshold(1, 0),
+    "threshold_in_place": nn.Threshold(1, 0.5, inplace=True),
+    "hardshrink": lambda s: F.hardshrink(s / 2),
+    "copysign": lambda s: s.copysign(s - 1),
+}
+
+
+def disturbed(operator, forward, recomputed):
+    """Applies `operator` to over 1 MiB of one score, which differs between the passes."""
+    scores = iter([forward, recomputed])
+    return lambda x: x.sin() * operator(x.new_full((2**18 + 1,), next(scores)))[:6]
+
+
+@on_ranks(2)
+@each("name", PIECEWISE_CONTINUOUS)
+def test_a_large_piecewise_continuous_result_is_refused_only_if_it_jumps(rank, name):
+    operator = PIECEWISE_CONTINUOUS[name]
+    for score in (0.5, 0.75, 1.5):
+        actual = gradient(rank, functools.partial(saving, disturbed(operator, score, score + 2e-7)))
+        torch.testing.assert_close(actual, gradient(rank, disturbed(operator, score, score)))
+    assert_refused(rank, disturbed(operator, 1 - 2e-7, 1 + 2e-7), "over 1 MiB")
+
+
+@on_ranks(2)
+@each("name", ["fmod", "frac", "threshold", "hardshrink"])
+def test_crossing_zero_is_no_jump_where_the_result_is_continuous(rank, name):
+    operator = {"threshold": nn.Threshold(0, 0), "hardshrink": nn.Hardshrink(0)}.get(name)
+    operator = operator or PIECEWISE_CONTINUOUS[name]
+    actual = gradient(rank, lambda x: saving(disturbed(operator, -1e-9, 1e-9), x))
+    torch.testing.assert_close(actual, torch.zeros_like(actual))

@@ -5,9 +5,10 @@
 | The result of a rounding; integers from outside   | Gets the forward pass's; if large, raises  |
 | Integers that a raw kernel wrote to an allocation | Raises: its other outputs would not match  |
 | Floats that Python reads                          | Gets the forward pass's                    |
-| Python's integers, and the parameter that it took | Raises                                     |
+| Python's integers; the parameter or part it took  | Raises                                     |
 
 Calls are paired by operator, call site and count. Those that only one pass makes are let through.
+Tensors that autograd saves are paired by position, as torch pairs them, whichever line saves them.
 """
 
 import enum
@@ -22,6 +23,7 @@ from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from fsdp_backend.checkpointing import operators
 from fsdp_backend.checkpointing.call_sites import CallSite, Stack, error_at, find_call_site
@@ -34,7 +36,7 @@ from fsdp_backend.checkpointing.snapshots import (
     unobserved,
 )
 
-Records = dict[tuple[object, CallSite], list[Any]]
+Records = dict[tuple[object, CallSite | None], list[Any]]
 
 # Copies of a quantizer's results would take the memory that checkpointing is there to save.
 _LARGEST_COPY_BYTES = 1 << 20
@@ -50,6 +52,8 @@ _RAW_KERNEL = (
     "the kernel that writes them with torch.library.custom_op, so that they can be saved."
 )
 _PYTHON_CHOSE = "Make routing decisions with torch operators, so that they can be saved."
+_OTHER_PARAMETER = f"saves another parameter than in the forward pass. {_PYTHON_CHOSE}"
+_OTHER_PART = f"gets another part of a split tensor than in the forward pass. {_PYTHON_CHOSE}"
 
 
 class _Origin(enum.Enum):
@@ -90,11 +94,22 @@ class Guard:
 
     def __init__(self, records: Records, outside: Stack, recomputing: bool) -> None:
         self._records, self._outside, self._recomputing = records, outside, recomputing
-        self._counts: Counter[tuple[object, CallSite]] = Counter()
+        self._counts: Counter[tuple[object, CallSite | None]] = Counter()
         self._made: weakref.WeakKeyDictionary[Any, _Origin] = weakref.WeakKeyDictionary()
+        # Each result of a split: its call site and index. An offset in memory would not do, as
+        # an offloaded input or a reused buffer lies elsewhere in recomputation.
+        self._parts = WeakTensorKeyDictionary()
+        self._intervals: Tensor | None = None  # of the running call, which may overwrite its input
 
     def before(self, op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """The arguments that the operator should run with."""
+        # Torch detaches what it saves, but only in recomputation.
+        if self._parts and op is not torch.ops.aten.detach.default:
+            self._compare_parts(op, args, kwargs)
+        self._intervals = None
+        if operators.is_piecewise_continuous(op, args) and all(map(_is_plain, tensors_in(args))):
+            with unobserved():
+                self._intervals = operators.intervals_of(op, args)
         if not operators.reads_values(op):
             return args, kwargs
         integers = [tensor for tensor in tensors_in((args, kwargs)) if holds_integers(tensor)]
@@ -112,13 +127,17 @@ class Guard:
         outputs = [tensor for tensor in tensors_in(result) if _is_plain(tensor)]
         if operators.selects_by_number(op, args, outputs):
             self._compare_numbers(op, args, kwargs)
+        if operators.splits(op, args) and (site := find_call_site(self._outside)):
+            for index, part in enumerate(outputs):
+                self._parts[part] = site, index
+        intervals, self._intervals = self._intervals, None
         rounded = list(filter(_is_plain, operators.rounded_by(op, args, kwargs, result)))
         if rounded and (site := find_call_site(self._outside)):
             operators.await_copies_to_host(args, rounded)
             # All of them: a quantizer's integers fit only the scales that came with them.
             results = list({id(tensor): tensor for tensor in outputs + rounded}.values())
             with unobserved():
-                kept = self._keep(op, site, results, rounded)
+                kept = self._keep(op, site, results, rounded if intervals is None else [intervals])
                 for tensor, values in zip(results, kept, strict=True):
                     if values is not tensor:
                         tensor.data.copy_(values)
@@ -139,19 +158,14 @@ class Guard:
         """What autograd should save. Raw kernels' operands are seen nowhere else."""
         with unobserved():
             parameter = _parameter_behind(tensor) if _is_strided(tensor) else None
-            if parameter is None and not holds_integers(tensor):
+            if (why := self._other_choice(tensor, parameter)) and (
+                site := find_call_site(self._outside)
+            ):
+                raise error_at("autograd", site, why)
+            if parameter is not None or not holds_integers(tensor):
                 return tensor
-            if (site := find_call_site(self._outside)) is None:
-                return tensor
-            if parameter is None:
-                return self._read("autograd", site, tensor)
-            offset = tensor.storage_offset() - _base_of(tensor).storage_offset()
-            paired = self._pair("a parameter", site, lambda: (weakref.ref(parameter), offset))
-        first = paired and paired[0]()  # None if each pass makes its own
-        if first is not None and (first is not parameter or paired[1] != offset):
-            what = f"saves another parameter than in the forward pass. {_PYTHON_CHOSE}"
-            raise error_at("autograd", site, what)
-        return tensor
+            site = find_call_site(self._outside)
+            return tensor if site is None else self._read("autograd", site, tensor)
 
     def read_in_python(self, read: Callable[[Tensor], Any], name: str, tensor: Tensor) -> Any:
         """`read` is `tolist` or a view in NumPy, neither of which the dispatcher sees."""
@@ -176,7 +190,7 @@ class Guard:
         result.flags.writeable = False
         return result
 
-    def _pair(self, what: object, site: CallSite, record: Callable[[], Any]) -> Any:
+    def _pair(self, what: object, site: CallSite | None, record: Callable[[], Any]) -> Any:
         """The forward pass's record of this call. None in the forward pass, and if it has none."""
         if not self._recomputing:
             self._records.setdefault((what, site), []).append(record())
@@ -184,6 +198,30 @@ class Guard:
         records, count = self._records.get((what, site), []), self._counts[what, site]
         self._counts[what, site] += 1
         return records[count] if count < len(records) else None
+
+    def _other_choice(self, saved: Tensor, parameter: nn.Parameter | None) -> str | None:
+        """How `saved` differs from the tensor that the forward pass saved at this position."""
+        reference, offset = None, 0
+        if parameter is not None:
+            reference = weakref.ref(parameter)
+            offset = int(saved.storage_offset() - _base_of(saved).storage_offset())
+        part = self._parts.get(saved)
+        if (paired := self._pair("saved", None, lambda: (reference, offset, part))) is None:
+            return None
+        first_reference, first_offset, first_part = paired
+        first = first_reference and first_reference()  # None if each pass makes its own
+        both = first is not None and parameter is not None
+        if both and (first is not parameter or first_offset != offset):
+            return _OTHER_PARAMETER
+        return _OTHER_PART if part and first_part and part[1] != first_part[1] else None
+
+    def _compare_parts(self, op: OpOverload, args: Any, kwargs: Any) -> None:
+        for position, tensor in enumerate(tensors_in((args, kwargs))):
+            if (part := self._parts.get(tensor)) and (site := find_call_site(self._outside)):
+                split, index = part
+                first = self._pair((op, position, split), site, functools.partial(int, index))
+                if first not in (None, index):
+                    raise error_at(op, site, _OTHER_PART)
 
     def _read(self, what: object, site: CallSite, integers: Tensor) -> Tensor:
         with unobserved():

@@ -8,6 +8,7 @@ A rounding is such a step too, but may as well belong to a quantizer or a poolin
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,10 +47,17 @@ _SELECTIONS = _names(
 _STEPS = _names("eq ne lt le gt ge sign sgn heaviside")
 _READS = _names("local_scalar_dense equal allclose is_nonzero")
 # Floating-point results that jump. So does `div` with a `rounding_mode`.
-_ROUNDINGS = _names(
-    "round floor ceil trunc fix frac fmod remainder floor_divide copysign threshold hardshrink "
-    "histc histogram"
-)
+_ROUNDINGS = _names("round floor ceil trunc fix floor_divide histc histogram")
+# These jump too, but are continuous in between. Each function says between which jumps an element
+# lies. Adding 0.0 turns -0.0 into 0.0, so that they hash alike.
+_INTERVALS: dict[str, Callable[..., torch.Tensor]] = {
+    "remainder": lambda x, y: (x // y).add_(0.0),
+    "fmod": lambda x, y: x.copysign(y) // y,
+    "frac": lambda x: x.trunc().add_(0.0),
+    "threshold": lambda x, threshold, value: (x <= threshold) & (value != threshold),
+    "hardshrink": lambda x, limit=0.5: (x.abs() <= limit) & (limit > 0),
+    "copysign": lambda x, y: torch.as_tensor(y).signbit(),
+}
 # These declare themselves quantizers, and their observers are meant to change between the passes.
 _FAKE_QUANTIZERS = ("fake_quantize", "fused_moving_avg_obs_fq")
 _UNINITIALIZED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
@@ -58,6 +66,7 @@ _ALLOCATIONS = _UNINITIALIZED | _names(
 )
 _BOOKKEEPING = _names("record_stream is_pinned is_same_size is_set_to set resize resize_as")
 _SLICINGS = _names("select slice roll split_with_sizes")
+_SPLITS = _names("split split_with_sizes unsafe_split unsafe_split_with_sizes unbind")
 
 
 @functools.cache
@@ -106,6 +115,20 @@ def selects_by_number(op: OpOverload, args: Any, outputs: list[torch.Tensor]) ->
         return True
     computes = reads_values(op) or is_allocation(op)
     return computes and any(map(holds_indices, outputs))
+
+
+def splits(op: OpOverload, args: Any) -> bool:
+    """Whether Python could say where a token goes by picking among the results."""
+    return op.namespace == "aten" and _name(op) in _SPLITS and args[0].requires_grad
+
+
+def is_piecewise_continuous(op: OpOverload, args: Any) -> bool:
+    return op.namespace == "aten" and _name(op) in _INTERVALS and _takes_floats(args, {})
+
+
+def intervals_of(op: OpOverload, args: Any) -> torch.Tensor:
+    """What changes only if a piecewise continuous result jumps."""
+    return _INTERVALS[_name(op)](*args)
 
 
 def await_copies_to_host(args: Any, results: list[torch.Tensor]) -> None:
@@ -169,7 +192,7 @@ def rounded_by(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -
     integers = list(filter(holds_integers, results))
     if op.namespace != "aten":
         return integers  # it may have a state of its own
-    if name not in _ROUNDINGS and kwargs.get("rounding_mode") is None:
+    if name not in _ROUNDINGS and name not in _INTERVALS and kwargs.get("rounding_mode") is None:
         # Beside values, other integers are a mask of dropout, a seed or a workspace.
         chooses = len(integers) == len(results) or "max_pool" in name or name == "frexp"
         results = integers if chooses else []
