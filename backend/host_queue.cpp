@@ -20,7 +20,11 @@ constexpr std::chrono::seconds kLongestHoldBack{5};
 
 thread_local const void* servedQueue = nullptr;
 // The queue whose future's callbacks this thread is running, and their position in its order.
-thread_local std::pair<const void*, CallbackOrder::Position> inCallbackOf{};
+struct CallbackOrigin {
+  const void* queue;
+  CallbackOrder::Position position;
+};
+thread_local CallbackOrigin inCallbackOf{};
 std::atomic<int64_t> unsettledCalls{0};
 
 }  // namespace
@@ -118,7 +122,8 @@ class HostQueue::Work : public c10d::Work {
 
   // Runs the future's callbacks.
   static void settle(c10::intrusive_ptr<Work> work) {
-    const auto outer = std::exchange(inCallbackOf, {work->state_.get(), work->position_});
+    const auto outer =
+        std::exchange(inCallbackOf, CallbackOrigin{work->state_.get(), work->position_});
     work->fulfil(*work->future_);
     inCallbackOf = outer;
     work->state_->callbackOrder.callbacksHaveRun();

@@ -198,7 +198,9 @@ void CudaEngine::runSelfTests() {
   }
   channel().restrictTo(kernelWorks ? Form::Kernel : Form::CopyEngines, reason);
   group_.report.countFallback("self_test", reason);
-  if (group_.rank == 0) TORCH_WARN("fsdp: in a group's CUDA collectives, ", reason);
+  if (group_.rank == 0) {
+    TORCH_WARN("fsdp: in a group's CUDA collectives, ", reason);
+  }
 }
 
 // The same on all ranks; empty if the form passes.

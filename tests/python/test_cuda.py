@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import fsdp_backend as fb
-from harness import OUR_PATHS, each, on_ranks, surface
+from harness import ALL_PATHS, OUR_PATHS, each, on_ranks, surface
 from harness.calls import (
     SHARDED,
     AllGather,
@@ -62,6 +62,30 @@ def test_a_call_follows_the_current_stream_and_the_stream_follows_it(rank, async
         scale.fill_(0.3)
         call.complete(async_op)
         assert_same(call.outputs[0], call.expected[0])
+
+
+@on_ranks(2)
+def test_so_does_an_asynchronous_call_that_nccl_orders_by_itself(rank):
+    rank = rank.in_new_group()
+    tensor = torch.ones(SMALL, device=rank.device)
+    dist.all_reduce(tensor, group=rank.group)  # starts NCCL
+    with rank.expect(all_reduce=1):
+        stall()
+        tensor.fill_(rank.index + 3)
+        dist.all_reduce(tensor, group=rank.group, async_op=True).wait()
+    assert_same(tensor, torch.full((SMALL,), 7.0))
+
+
+@on_ranks(2, paths=ALL_PATHS)
+def test_a_blocking_call_reads_what_an_asynchronous_one_is_still_writing(rank):
+    call = ReduceScatter(rank, Entry((SMALL,), scale=0.5))
+    full = rank.empty((SMALL,))
+    call.check()
+    with rank.expect(path="either", reduce_scatter=1, all_gather=1):
+        work = call.issue(async_op=True)
+        fb.all_gather(full, call.outputs[0], group=rank.group)
+    assert_same(full.chunk(2)[rank.index], call.expected[0])
+    work.wait()
 
 
 @on_ranks(2, slow=[3], paths=OUR_PATHS)

@@ -99,7 +99,13 @@ const char* nameOf(const void* stub) {
 }
 
 // What <<<...>>> was given.
-thread_local std::tuple<dim3, dim3, size_t, cudaStream_t> configuration;
+struct Configuration {
+  uint3 grid;
+  uint3 block;
+  size_t shared;
+  cudaStream_t stream;
+};
+thread_local Configuration configuration;
 
 }  // namespace
 
@@ -148,7 +154,10 @@ unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaS
 
 cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared,
                                        cudaStream_t* stream) {
-  std::tie(*grid, *block, *shared, *stream) = configuration;
+  *grid = configuration.grid;
+  *block = configuration.block;
+  *shared = configuration.shared;
+  *stream = configuration.stream;
   return cudaSuccess;
 }
 
