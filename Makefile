@@ -22,7 +22,7 @@ OWN_TORCH := $(or $(filter %-gpu,$(MAKECMDGOALS)),$(and \
 	$(HAS_GPU),$(filter demo-cuda gpu-check,$(MAKECMDGOALS)),$(CAN_BUILD)))
 export PATH := $(if $(OWN_TORCH),,$(BIN):)$(PATH)
 
-.PHONY: demo bench test test-python test-cuda test-cpp test-full test-host-only lint format install
+.PHONY: demo bench test test-python test-cuda test-cpp build-cpp test-full test-host-only lint format install
 .PHONY: clean chaos soak bench-host install-gpu test-gpu memcheck-gpu bench-gpu
 .PHONY: demo-cuda gpu-check bench-nodes test-install newest-venv
 
@@ -44,7 +44,7 @@ bench-host: install
 bench-nodes: install
 	$(BIN)/python benchmarks/nodes.py
 
-test: test-cpp test-python test-cuda
+test: test-python test-cuda test-cpp
 
 $(VENV)/ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -78,15 +78,21 @@ soak: install
 	SOAK_CALLS=1000000 $(BIN)/python -m pytest -rP tests/python/hygiene/test_soak.py
 
 # The two lower layers, under the sanitizers that the target names.
-test-cpp: sanitize-address+undefined sanitize-thread
+SANITIZERS := address+undefined thread
+test-cpp: $(addprefix sanitize-,$(SANITIZERS))
+build-cpp: $(addprefix build-with-,$(SANITIZERS))
 
-comma := ,
-sanitize-%: $(VENV)/ready
-	$(BIN)/cmake -S . -B build/$* -G Ninja --log-level=WARNING -DFSDP_PYTHON=OFF -DFSDP_TESTS=ON \
-		-DFSDP_SANITIZE=$(subst +,$(comma),$*) -DCMAKE_CXX_FLAGS="-O1 -g1" \
-		-DPython_EXECUTABLE=$(BIN)/python $(addprefix -D,$(CMAKE_DEFINES))
-	$(BIN)/cmake --build build/$*
+sanitize-%: build-with-%
 	$(BIN)/ctest --test-dir build/$* --output-on-failure --no-tests=error --parallel 2
+
+# Under a lock, as CI starts these builds early, in the background.
+comma := ,
+build-with-%: $(VENV)/ready
+	mkdir -p build
+	flock build/$*.lock $(BIN)/cmake -S . -B build/$* -G Ninja --log-level=WARNING \
+		-DFSDP_PYTHON=OFF -DFSDP_TESTS=ON -DFSDP_SANITIZE=$(subst +,$(comma),$*) \
+		-DCMAKE_CXX_FLAGS="-O1 -g1" -DPython_EXECUTABLE=$(BIN)/python $(addprefix -D,$(CMAKE_DEFINES))
+	flock build/$*.lock $(BIN)/cmake --build build/$*
 
 # Adds what is too slow for CI: huge tensors, every architecture, other builds, the newest torch.
 test-full: test-cpp

@@ -50,6 +50,8 @@ void InputCopier::copy(at::Tensor& input, bool peersRead) {
   const bool symmetric = peersRead && isSymmetric(input);  // so the call keeps its path
   const at::Tensor copied = symmetric ? emptyInPool(group_, input.sizes(), input.options())
                                       : at::empty(input.sizes(), input.options());
+  // It stands for the copy that any call makes of such a tensor.
+  if (!input.is_contiguous()) group_.report.copiedBytes += input.nbytes();
   input = copied.copy_(input);
 }
 

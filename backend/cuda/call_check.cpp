@@ -51,9 +51,10 @@ uint32_t* newHostWord(at::Device device) try {
 
 }  // namespace
 
-CallCheck::CallCheck(const Group& group, at::Device device, OnFailure onFailure)
+CallCheck::CallCheck(Group& group, at::Device device, OnFailure onFailure)
     : device_(device),
       health_(group.health),
+      report_(group.report),
       // Health times the wait, as that of the call whose stream is held.
       guard_(group.connections, group.health,
              [health = group.health] {
@@ -78,13 +79,20 @@ void CallCheck::hold(std::string description, Splits splits) {
   const WorkPtr compared = add({number, std::move(description), std::move(splits), false}, lock);
   // Without the lock: the driver blocks while the stream's queue is full, and only a comparison
   // can empty it.
-  if (word != nullptr) {
-    const MemoryOp wait{MemoryOp::Kind::AwaitAtLeast32, word, static_cast<uint32_t>(number)};
-    gpuAt(device_.index()).device.perform({&wait, 1}, handleOf(stream));
-  }
+  if (word != nullptr) holdStream(stream, word, number);
   if (!captured) return;
   compared->wait(health_->timeout());
   health_->throwIfFailed();
+}
+
+void CallCheck::holdStream(c10::Stream stream, uint32_t* word, uint64_t number) {
+  const MemoryOp wait{MemoryOp::Kind::AwaitAtLeast32, word, static_cast<uint32_t>(number)};
+  try {
+    gpuAt(device_.index()).device.perform({&wait, 1}, handleOf(stream));
+  } catch (const Unavailable& error) {
+    // A mismatch still fails the group, but NCCL may have begun by then.
+    report_.countFallback("call_check", concat("the stream is not held: ", error.what()));
+  }
 }
 
 void CallCheck::stop() {

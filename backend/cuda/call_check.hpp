@@ -18,7 +18,7 @@ class CallCheck {
   // Runs on the check's thread, for a mismatch or a failure. Returns whether streams may go on.
   using OnFailure = std::function<bool(const std::string& message)>;
 
-  CallCheck(const Group& group, at::Device device, OnFailure onFailure);
+  CallCheck(Group& group, at::Device device, OnFailure onFailure);
 
   // Collective. Holds the current stream until all ranks have passed this description, and splits
   // that agree. A graph's replays are not held, so in a capture this waits instead.
@@ -37,6 +37,7 @@ class CallCheck {
     bool stops;
   };
 
+  void holdStream(c10::Stream stream, uint32_t* word, uint64_t number);
   // Releases the lock.
   WorkPtr add(Entry entry, std::unique_lock<std::mutex>& lock);
   void compareThrough(uint64_t number);
@@ -46,6 +47,7 @@ class CallCheck {
 
   const at::Device device_;
   const std::shared_ptr<Health> health_;
+  Report& report_;
   const GlooGuard guard_;
   const OnFailure onFailure_;
 

@@ -9,6 +9,7 @@ import torch.distributed._functional_collectives as funcol
 
 import fsdp_backend as fb
 from harness import ALL_PATHS, OUR_PATHS, SMALL_STAGING, WORLD_SIZES, each, on_ranks
+from harness.aliases import mapped_twice
 from harness.calls import AllGather, Entry, ahead_of_peers
 from harness.data import COMPLEX, FLOATS, FP8, INTEGERS, WIDE_UNSIGNED, assert_same
 from harness.errors import assert_mentions
@@ -157,8 +158,8 @@ def test_verify_finds_one_wrong_element(rank):
     call = AllToAll(rank, EVEN, dtype=torch.int32, listed=True)
     if rank.index == 1:
         # The first output's first element is the second one's last, which no check can see.
-        memory = rank.empty((16,), torch.int32)
-        call.outputs = [memory[6:14:2], memory[:8:2]]
+        memory, alias = mapped_twice(rank, 16, torch.int32)
+        call.outputs = [memory[6:14:2], alias[:8:2]]
     with pytest.raises(dist.DistBackendError) as error:
         call.issue()
     assert_mentions(str(error.value), r"wrong all_to_all\. On rank 1, outputs\[0\] at index \[0\]")

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import fsdp_backend as fb
 from harness import on_ranks
-from harness.calls import SHARDED, AllGather, Entry, ReduceScatter, check_group_works
+from harness.calls import SHARDED, AllGather, AllReduce, Entry, ReduceScatter, check_group_works
 from harness.errors import assert_mentions
 
 pytestmark = pytest.mark.virtual_gpu_only
@@ -54,8 +54,10 @@ def check_kernel_stands_in(rank, cause):
 
 @on_ranks(2, env={"VGPU_REFUSE": "cuStreamBatchMemOp"})
 def test_without_stream_memory_operations_the_kernel_runs_every_call(rank):
-    check_group_works(rank)
+    ReduceScatter(rank, SMALL).check()
     check_kernel_stands_in(rank, "cuStreamBatchMemOp failed")
+    [(op, reason)] = AllReduce(rank, SMALL).check().fallbacks
+    assert op == "call_check" and "not held" in reason
     with pytest.raises(dist.DistBackendError, match=r"option strict.*copy engines are not used"):
         ReduceScatter(rank.in_new_group(strict=True), SMALL).issue()
 

@@ -6,10 +6,11 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import fsdp_backend as fb
 from harness import each, on_ranks
-from harness.calls import SHARDED, AllReduce, Entry
+from harness.calls import SHARDED, Entry
 
 pytestmark = pytest.mark.virtual_gpu_only
 
@@ -43,12 +44,12 @@ def launch_in_opposite_orders(rank, launches, first_blocks=SMS):
     torch.cuda.synchronize()
 
 
-def check_in_opposite_orders(rank, calls, first_blocks=SMS):
+def check_in_opposite_orders(rank, calls):
     with contextlib.ExitStack() as stack:
         for call in calls:
             stack.enter_context(call.rank.expect(**{call.name: 1}))
         launches = [partial(call.issue, async_op=True) for call in calls]
-        launch_in_opposite_orders(rank, launches, first_blocks)
+        launch_in_opposite_orders(rank, launches)
     for call in calls:
         call.verify()
 
@@ -66,9 +67,15 @@ def test_groups_launch_in_opposite_orders(rank, groups):
 
 @on_ranks(2, env=FEW_SMS, seconds=60)
 def test_nccls_kernel_gets_an_sm(rank):
-    AllReduce(rank, WIDE).check()
-    calls = [*wide_calls(rank, 1), AllReduce(rank, WIDE)]
-    check_in_opposite_orders(rank, calls, first_blocks=(SMS, 1)[rank.index])
+    tensor = torch.full((4,), rank.index + 1.0, device=rank.device)
+    all_reduce = partial(dist.all_reduce, tensor, group=rank.stock_group)
+    all_reduce()
+    [call] = wide_calls(rank, 1)
+    with call.rank.expect(**{call.name: 1}):
+        launches = [partial(issue, async_op=True) for issue in (call.issue, all_reduce)]
+        launch_in_opposite_orders(rank, launches, first_blocks=(SMS, 1)[rank.index])
+    call.verify()
+    assert tensor.tolist() == [6] * 4
 
 
 @on_ranks(2, env=FEW_SMS, seconds=60)

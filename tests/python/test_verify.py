@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import fsdp_backend as fb
 from harness import OUR_PATHS, each, on_ranks, reference
+from harness.aliases import mapped_twice
 from harness.calls import (
     COLLECTIVES,
     AllGather,
@@ -138,9 +139,9 @@ def outputs_that_collide(rank, culprit, count, dtype):
 
     Argument checks cannot see that, and it leaves exactly one wrong element.
     """
-    memory = rank.empty((4 * count,), dtype)
+    memory, alias = mapped_twice(rank, 4 * count, dtype)
     start = 2 * count - (2 if rank.index == culprit else 0)
-    return [memory[start::2][:count], memory[::2][:count]]
+    return [memory[start::2][:count], alias[::2][:count]]
 
 
 def failure_of(rank, call):

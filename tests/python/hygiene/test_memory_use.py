@@ -34,7 +34,10 @@ def test_a_large_message_needs_only_the_staging(rank):
     with rank.expect(reduce_scatter=1, all_gather=1, all_reduce=1, all_to_all=1):
         dist.all_to_all_single(part.view(torch.bfloat16).view_as(full), full)
         fb.reduce_scatter(part, full, dim=1)
-        fb.all_gather(full, part.add_(rank.index), async_op=True).wait()
+        # On the host, an asynchronous call takes a copy of its input.
+        work = fb.all_gather(full, part.add_(rank.index), async_op=rank.on_cuda)
+        if work:
+            work.wait()
         dist.all_reduce(part)
     assert peak_bytes(rank) - peak < 16 * MIB  # the smallest whole copy would be 64 MiB
     assert rank.memory() == before
