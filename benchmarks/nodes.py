@@ -15,6 +15,7 @@ import torch.distributed as dist
 from fsdp_backend._launch import Layout, Rank
 from fsdp_backend.bench.measurement import Case, measure
 from fsdp_backend.bench.ops import OPS
+from fsdp_backend.bench.session import Session
 from fsdp_backend.bench.table import format_size
 from fsdp_backend.options import parse_size
 
@@ -44,7 +45,7 @@ def share_sent(rank: Any, case: Case, group: dist.ProcessGroup) -> float:
 def measure_row(rank: Any, case: Case) -> tuple[str, bool]:
     group, hosts = rank.process.cached_group("fsdp"), len(rank.nodes)
     place = Rank(rank.index, rank.device, Layout("cpu", rank.size, rank.size), dist.HashStore())
-    gloo, ours = measure(case, ["ordinary"], group, place)
+    gloo, ours = measure(case, ["ordinary"], group, Session(place))
     shares = [share_sent(rank, case, each) for each in (group, rank.process_group)]
     right = ours.right and gloo.right
     row = ROW.format(

@@ -38,6 +38,11 @@ class Layout:
     def shares_gpus(self) -> bool:
         return self.device_type == "cuda" and self.local_size > torch.cuda.device_count()
 
+    @property
+    def has_peer_gpus(self) -> bool:
+        """Whether there are several ranks, each with a GPU to itself."""
+        return self.device_type == "cuda" and self.world_size > 1 and not self.shares_gpus
+
     def describe(self, timed: bool = True) -> str:
         """Returns the hardware in words, with a warning if it distorts timings."""
         ranks = f"{self.world_size} rank{'s' if self.world_size > 1 else ''}"

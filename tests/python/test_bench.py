@@ -1,6 +1,7 @@
 """`python -m fsdp_backend.bench`, run as a user would; its formulas; and its checks."""
 
 import importlib.util
+import json
 import os
 import re
 import subprocess
@@ -12,16 +13,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fsdp_backend import _launch
 from fsdp_backend.bench.__main__ import main
 from fsdp_backend.bench.bandwidth import algorithm_bandwidth, bus_bandwidth
 from fsdp_backend.bench.measurement import Case
+from fsdp_backend.bench.model import block_shapes
 from fsdp_backend.bench.ops import OPS, AllGather, ReduceScatter
+from fsdp_backend.bench.parts import PARTS
 from fsdp_backend.bench.results import read_json
 from fsdp_backend.bench.values import Values
 
 BENCH = ("-m", "fsdp_backend.bench")
 ROW = re.compile(
-    r"^ *([\d.]+ \w+) +(\w+) +(\w+) +(\w+)(?:(?: +[\d.]+){7}x)? +(ok|WRONG.*)$", re.MULTILINE
+    r"^ *([\d.]+ \w+) +(\w+) +(\w+) +(\w+)(?: +[\d.x| -]+)? +(ok|WRONG.*)$", re.MULTILINE
 )
 CPU = torch.device("cpu")
 
@@ -47,7 +51,8 @@ def gives_times(device_type):
 
 def sweep_rows(bench):
     """Without the rows of the advice, which depend on the machine's speed."""
-    return ROW.findall(bench.stdout.partition("Memory on rank 0")[0])
+    sweep = re.search(r"^\w+$.*?Memory on rank 0", bench.stdout, re.MULTILINE | re.DOTALL)
+    return ROW.findall(sweep[0])
 
 
 def run_on_two_ranks(folder, device_type, source):
@@ -65,9 +70,12 @@ def run_on_two_ranks(folder, device_type, source):
 
 
 @pytest.mark.both_devices
-def test_sweep_has_a_checked_row_for_every_combination(device_type, tmp_path):
-    # Three ranks, so that the size has to be rounded.
-    flags = f"--sizes 4KiB --ranks 3 --device {device_type} --json {tmp_path}/results.json"
+def test_every_part_runs_and_the_sweep_has_a_row_for_every_combination(device_type, tmp_path):
+    # Three ranks, so that the size has to be rounded and the block's shards are uneven.
+    flags = (
+        f"--parts block,sizes,step --ops {','.join(OPS)} --sizes 4KiB --ranks 3 --width 64 "
+        f"--tokens 16 --layers 2 --steps 1 --device {device_type} --json {tmp_path}/results.json"
+    )
     bench = run_python(*BENCH, *flags.split())
 
     assert bench.returncode == 0, bench.stdout + bench.stderr
@@ -86,6 +94,25 @@ def test_sweep_has_a_checked_row_for_every_combination(device_type, tmp_path):
     assert {result.is_timed for result in results} == {timed}
     assert bool(re.search(r"\bus\b|\dx|loses", bench.stdout)) == timed
 
+    document = json.loads((tmp_path / "results.json").read_text())
+    stock = "nccl" if device_type == "cuda" else "gloo"
+    keys = ("op", "backend", "tensors", "path", "right")
+    assert [tuple(row[key] for key in keys) for row in document["block"]] == [
+        (op, backend, 9, path, True)
+        for op in ("reduce_scatter", "all_gather")
+        for backend, path in [(stock, ""), ("fsdp", "staged")]
+    ]
+    assert [turn["backend"] for turn in document["step"]] == [stock, "fsdp"] * 2
+    for turn in document["step"]:
+        first, _, last = turn["losses"]
+        assert last < first - 0.02
+        assert len(turn["step_seconds"]) == int(timed)
+    if not timed:  # the memory of a real GPU is not ours alone
+        theirs, ours = document["step"][2:]
+        assert theirs["peak_bytes"] > theirs["outside_torch_bytes"] == 0
+        assert ours["peak_bytes"] > ours["outside_torch_bytes"] > 0
+    assert "attached to FSDP2 on 3" in bench.stdout + bench.stderr
+
 
 def test_joins_the_ranks_of_torchrun(device_type):
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
@@ -93,7 +120,12 @@ def test_joins_the_ranks_of_torchrun(device_type):
         f"--ops all_gather --sizes 1k,2k --dtypes int32 --buffers ordinary --device {device_type}"
     )
     bench = run_python(
-        *torchrun.split(), *BENCH, *flags.split(), "--no-timing", GLOO_SOCKET_IFNAME="lo"
+        *torchrun.split(),
+        *BENCH,
+        *flags.split(),
+        "--no-timing",
+        "--width=32",
+        GLOO_SOCKET_IFNAME="lo",
     )
 
     assert bench.returncode == 0, bench.stdout + bench.stderr
@@ -109,7 +141,7 @@ def test_one_wrong_element_on_one_rank_fails_the_run(tmp_path, device_type):
         device_type,
         """
         import torch
-        from fsdp_backend.bench import measurement, ops, sweep
+        from fsdp_backend.bench import measurement, model, ops, parts
 
         class Faulty(ops.AllGather):
             def run(self):
@@ -120,7 +152,8 @@ def test_one_wrong_element_on_one_rank_fails_the_run(tmp_path, device_type):
         def main(rank):
             ops.OPS["all_gather"] = Faulty
             case = measurement.Case("all_gather", torch.bfloat16, 4096)
-            return sweep.run_sweep(rank, [case], ["ordinary"])
+            tiny = model.Workload(width=32, tokens=4)
+            return parts.run_parts(rank, parts.Settings(["sizes"], [case], ["ordinary"], tiny))
         """,
     )
     assert bench.returncode == 1
@@ -161,6 +194,12 @@ def test_a_failed_rank_ends_the_others(tmp_path):
         ("--json nowhere/results.json", "--json: expected a file in a folder that exists"),
         ("--plot results.txt", "--plot: expected a name that ends in .png"),
         ("--no-timing --plot results.png", "--plot: with --no-timing there is nothing to draw"),
+        ("--width 100", "--width: expected a multiple of the 32 heads, got '100'"),
+        (
+            "--parts block --sizes 4k",
+            "--parts: --ops, --sizes, --dtypes, --buffers and --plot",
+        ),
+        ("--parts step --ranks 1", "--parts: step needs 2 ranks"),
         ("--device cuda", "--device: torch sees no GPU"),
     ],
 )
@@ -170,6 +209,25 @@ def test_bad_flag_is_explained(flags, message, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         main()
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "parts", "cases"),
+    [
+        (8, "", PARTS, 2 * 2 * 9),
+        (8, "--sizes 1m", ["sizes"], 2 * 2),
+        (8, "--device cpu", ["sizes"], 5 * 2 * 5),
+        (1, "", ["sizes"], 5 * 2 * 5),
+    ],
+)
+def test_what_runs_by_default(gpus, flags, parts, cases, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(sys, "argv", ["bench", *flags.split()])
+    monkeypatch.setattr(_launch, "launch", lambda run, layout: run.keywords["settings"])
+    settings = main()
+    assert (settings.parts, len(settings.cases)) == (parts, cases)
+    shapes = block_shapes(settings.workload.width)
+    assert (len(shapes), sum(shape.numel() for shape in shapes)) == (9, 218_112_000)
 
 
 def test_algorithm_bandwidth_is_in_decimal_gigabytes():

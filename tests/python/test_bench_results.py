@@ -22,6 +22,7 @@ from fsdp_backend.bench.measurement import Case, Comparison, compare, measure
 from fsdp_backend.bench.ops import OPS
 from fsdp_backend.bench.progress import progress
 from fsdp_backend.bench.results import Result, read_json, write_json
+from fsdp_backend.bench.session import Session
 from fsdp_backend.bench.values import Values
 from harness import on_ranks
 from test_bench import ROW, run_on_two_ranks
@@ -67,19 +68,11 @@ def test_advice_covers_the_losses_and_no_win(comparisons, value):
     assert bool(fb.Options(stock_sizes=value).stock_sizes) == bool(value)
 
 
-def test_symmetric_buffers_face_the_better_of_nccls_two():
-    def rivals(window_seconds, right=True):
-        results = [
-            result("nccl", 3),
-            result("nccl", window_seconds, buffers="symmetric", right=right),
-            result(),
-            result(buffers="symmetric"),
-        ]
-        return [each.stock.seconds for each in compare(None, results)]
-
-    assert rivals(2) == [3, 2]
-    assert rivals(4) == [3, 3]
-    assert rivals(4, right=False) == [3, 4]
+def test_ours_face_the_same_kind_of_buffers_where_nccl_has_them():
+    ours = [result(), result(buffers="symmetric")]
+    ordinary, window = result("nccl", 3), result("nccl", 4, buffers="symmetric")
+    assert [each.stock for each in compare(None, [ordinary, window, *ours])] == [ordinary, window]
+    assert [each.stock for each in compare(None, [ordinary, *ours])] == [ordinary, ordinary]
 
 
 @pytest.mark.virtual_gpu_only
@@ -119,7 +112,7 @@ def measure_symmetric_buffers(rank):
     dist.all_reduce(torch.zeros(1, device=rank.device))  # connects NCCL
     place = Rank(rank.index, rank.device, Layout("cuda", rank.size, rank.size), dist.HashStore())
     case = Case("all_gather", torch.float32, 4 * KIB)
-    results = measure(case, ["symmetric"], rank.process.cached_group("fsdp"), place)
+    results = measure(case, ["symmetric"], rank.process.cached_group("fsdp"), Session(place))
     assert all(result.right and result.is_timed for result in results)
     return [(result.backend, result.buffers, result.path) for result in results]
 
@@ -130,15 +123,18 @@ def test_a_loss_ends_with_an_option_that_has_been_tried(tmp_path, pytestconfig):
         pytestconfig.getoption("--device"),
         """
         import torch
-        from fsdp_backend.bench import measurement, sweep
+        from fsdp_backend.bench import measurement, model, parts
+
+        TINY = model.Workload(width=32, tokens=4)
 
         def main(rank):
             # The stock backend's and ours: at 4 KiB, at 64 KiB, and at 4 KiB again.
             times = iter([[1.0, 2.0], [1.0, 0.5], [1.0, 1.0]])
-            sweep.has_timer = lambda device: True
+            parts.has_timer = lambda device: True
+            measurement.time_beside = lambda calls, matmul: [(3.0, 0.25)] * 2
             measurement.time_interleaved = lambda calls, device: next(times)
             cases = [measurement.Case("all_gather", torch.float32, size) for size in (2**12, 2**16)]
-            return sweep.run_sweep(rank, cases, ["ordinary"])
+            return parts.run_parts(rank, parts.Settings(["sizes"], cases, ["ordinary"], TINY))
         """,
     )
     assert bench.returncode == 0, bench.stdout + bench.stderr
@@ -148,11 +144,31 @@ def test_a_loss_ends_with_an_option_that_has_been_tried(tmp_path, pytestconfig):
 
 
 def test_json_has_bandwidths_and_reads_back(tmp_path):
-    results = [result(bytes=10**9, seconds=0.5), result("gloo")]
+    results = [
+        result(bytes=10**9, seconds=0.5, busy_seconds=0.7, matmul_lost_seconds=0.1),
+        result("gloo"),
+    ]
     write_json(tmp_path / "out.json", "a machine", results)
     row = json.loads((tmp_path / "out.json").read_text())["results"][0]
     assert (row["algbw"], row["busbw"]) == (2, 1)
     assert read_json(tmp_path / "out.json") == ("a machine", results)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="needs matplotlib")
+def test_a_file_of_the_first_release_opens_and_is_drawn(tmp_path, monkeypatch):
+    stored = Path(__file__).with_name("bench_first_release.json")
+    rows, (_, results) = json.loads(stored.read_text())["results"], read_json(stored)
+    assert [(r.seconds, r.busbw, r.busy_seconds) for r in results] == [
+        (row["seconds"], row["busbw"], None) for row in rows
+    ]
+    monkeypatch.setattr(sys, "argv", ["plot", str(stored), f"{tmp_path}/out.png"])
+    plot.main()
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+    # Programs that read such files find the same keys and values in a new one.
+    write_json(tmp_path / "out.json", "a machine", results)
+    written = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert all(old.items() <= new.items() for old, new in zip(rows, written, strict=True))
 
 
 def test_a_time_that_was_not_taken_is_null_and_is_not_drawn(tmp_path, monkeypatch, capsys):

@@ -9,12 +9,19 @@ import torch
 
 from fsdp_backend import _launch
 from fsdp_backend.bench.measurement import BUFFERS, Case
+from fsdp_backend.bench.model import HEADS, Workload
 from fsdp_backend.bench.ops import OPS
+from fsdp_backend.bench.parts import PARTS, Settings, run_parts
 from fsdp_backend.bench.plot import output_file, picture_file
-from fsdp_backend.bench.sweep import run_sweep
 from fsdp_backend.options import parse_size
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64", "int32", "int64")
+# The defaults of the part `sizes`: usually, and with a GPU for each rank.
+_SWEEP = (list(OPS), "4KiB,64KiB,1MiB,8MiB,64MiB")
+_GPU_SWEEP = (
+    ["reduce_scatter", "all_gather"],
+    "4KiB,16KiB,64KiB,256KiB,1MiB,4MiB,16MiB,64MiB,256MiB",
+)
 
 
 def _parse_sizes(text: str) -> list[int]:
@@ -37,6 +44,13 @@ def _names_from(choices: Collection[str]) -> Callable[[str], list[str]]:
     return parse
 
 
+def _parse_width(text: str) -> int:
+    width = _launch.at_least(HEADS)(text)
+    if width % HEADS:
+        raise argparse.ArgumentTypeError(f"expected a multiple of the {HEADS} heads, got {text!r}")
+    return width
+
+
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m fsdp_backend.bench",
@@ -44,30 +58,44 @@ def _make_parser() -> argparse.ArgumentParser:
         "values. Starts its own ranks, or joins those of torchrun. Separate list items by commas.",
     )
     parser.add_argument(
+        "--parts",
+        type=_names_from(PARTS),
+        help=f"any of {', '.join(PARTS)} (default: all with a GPU for each rank; otherwise, or "
+        "with any of the next four flags, only sizes)",
+    )
+    parser.add_argument(
         "--ops",
         type=_names_from(OPS),
-        default=list(OPS),
-        help=f"any of {', '.join(OPS)} (default: all)",
+        help=f"any of {', '.join(OPS)} (default: all; with a GPU for each rank the first two, as "
+        "NCCL runs the next two)",
     )
     parser.add_argument(
         "--sizes",
         type=_parse_sizes,
-        default="4KiB,64KiB,1MiB,8MiB,64MiB",
-        help="sizes of the full tensor, rounded down to equal shards (default: %(default)s)",
+        help=f"sizes of the full tensor, rounded down to equal shards (default: {_SWEEP[1]}; with "
+        "a GPU for each rank, 4KiB to 256MiB in steps of four)",
     )
     parser.add_argument(
         "--dtypes",
         type=_names_from(_DTYPES),
-        default="float32,bfloat16",
-        help=f"any of {', '.join(_DTYPES)} (default: %(default)s)",
+        help=f"any of {', '.join(_DTYPES)} (default: the first two)",
     )
     parser.add_argument(
         "--buffers",
         type=_names_from(BUFFERS),
-        default=list(BUFFERS),
         help="our tensors: ordinary from torch.empty, symmetric from fb.empty and fb.register "
         "(default: both). With the second, NCCL also gets symmetric windows",
     )
+    for name, parse, meaning in [
+        ("width", _parse_width, "the width of the block, the matmul and the model"),
+        ("tokens", _launch.at_least(1), "a rank's tokens, in the matmul and in a step"),
+        ("layers", _launch.at_least(1), "blocks in the model"),
+        ("steps", _launch.at_least(1), "timed steps in each turn of a backend"),
+    ]:
+        default = getattr(Workload, name)
+        parser.add_argument(
+            f"--{name}", type=parse, default=default, help=f"{meaning} (default: {default})"
+        )
     parser.add_argument(
         "--no-timing", action="store_true", help="only check the values and show the paths"
     )
@@ -82,35 +110,49 @@ def _make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> int:
-    parser = _make_parser()
-    flags = parser.parse_args()
+def _choose_settings(
+    parser: argparse.ArgumentParser, flags: argparse.Namespace, layout: _launch.Layout
+) -> Settings:
+    asks_for_sizes = flags.ops or flags.sizes or flags.dtypes or flags.buffers
+    parts = flags.parts or (PARTS if layout.has_peer_gpus and not asks_for_sizes else ["sizes"])
     if flags.no_timing and flags.plot:
         parser.error("argument --plot: with --no-timing there is nothing to draw")
-    layout = _launch.choose_layout(parser, flags)
+    if "sizes" not in parts and (asks_for_sizes or flags.plot):
+        parser.error("argument --parts: --ops, --sizes, --dtypes, --buffers and --plot need sizes")
+    if "step" in parts and layout.world_size < 2:
+        parser.error("argument --parts: step needs 2 ranks: with one, FSDP2 runs no collectives")
 
+    ops, sizes = _GPU_SWEEP if layout.has_peer_gpus else _SWEEP
     cases = [
         Case(op, getattr(torch, dtype), size)
-        for op in flags.ops
-        for dtype in flags.dtypes
-        for size in flags.sizes
+        for op in flags.ops or ops
+        for dtype in flags.dtypes or _DTYPES[:2]
+        for size in flags.sizes or _parse_sizes(sizes)
     ]
-    for case in cases:
+    for case in cases if "sizes" in parts else []:
         smallest = case.granule(layout.world_size)
         if case.size < smallest:
             parser.error(
                 f"argument --sizes: {case.op} of {case.dtype} on {layout.world_size} ranks "
                 f"needs at least {smallest} bytes, got {case.size}"
             )
-    sweep = partial(
-        run_sweep,
-        cases=cases,
-        buffers=flags.buffers,
+    return Settings(
+        parts,
+        cases,
+        buffers=flags.buffers or BUFFERS,
+        workload=Workload(flags.width, flags.tokens, flags.layers, flags.steps),
+        timed=not flags.no_timing,
         json=flags.json,
         picture=flags.plot,
-        timed=not flags.no_timing,
     )
-    return _launch.launch(sweep, layout)
+
+
+def main() -> int:
+    parser = _make_parser()
+    flags = parser.parse_args()
+    layout = _launch.choose_layout(parser, flags)
+    settings = _choose_settings(parser, flags, layout)
+    return _launch.launch(partial(run_parts, settings=settings), layout)
 
 
 if __name__ == "__main__":

@@ -4,24 +4,23 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
 
 import fsdp_backend as fb
-from fsdp_backend._launch import Layout, Rank
 from fsdp_backend.bench import nccl_windows
-from fsdp_backend.bench.ops import OPS, Allocate, Op
+from fsdp_backend.bench.ops import OPS, Allocate
+from fsdp_backend.bench.overlap import time_beside
 from fsdp_backend.bench.results import Result
+from fsdp_backend.bench.session import Session
 from fsdp_backend.bench.timing import time_interleaved
 from fsdp_backend.bench.values import Values
 
 BUFFERS = ("ordinary", "symmetric")
-
-# A group, and the kind and the source of its buffers.
-_Contender = tuple[dist.ProcessGroup, str, Allocate]
 
 # Each check has new data, so that what an earlier call left in staging cannot pass it.
 _seeds = itertools.count()
@@ -42,22 +41,54 @@ class Case:
         return self.size - self.size % self.granule(world_size)
 
 
+class Collective(Protocol):
+    """What `race` needs of an `ops.Op`."""
+
+    group: dist.ProcessGroup
+
+    def run(self) -> None: ...
+
+    def check(self, values: Values) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Contender:
+    op: Collective
+    buffers: str
+
+
 @dataclass(frozen=True)
 class Comparison:
+    """A ratio is above 1 where ours is the faster."""
+
     case: Case
     ours: Result
-    stock: Result  # its best with such buffers
+    stock: Result
+
+    @property
+    def ratio(self) -> float:
+        return self.stock.seconds / self.ours.seconds
+
+    @property
+    def busy_ratio(self) -> float | None:
+        ours, stock = self.ours.busy_seconds, self.stock.busy_seconds
+        return None if ours is None or stock is None else stock / ours
+
+    @property
+    def is_delegated(self) -> bool:
+        return self.ours.path == "stock"
 
     @property
     def is_loss(self) -> bool:
-        return self.ours.path != "stock" and self.ours.seconds > self.stock.seconds
+        """Whether training would be better off with the stock backend at this size."""
+        return not self.is_delegated and self.ours.gain_over(self.stock) < 1
 
 
 def measure(
-    case: Case, buffers: Sequence[str], our_group: dist.ProcessGroup, rank: Rank, timed: bool = True
+    case: Case, buffers: Sequence[str], our_group: dist.ProcessGroup, session: Session
 ) -> list[Result]:
     """Returns the stock backend's results, then ours for each kind of `buffers`."""
-    stock_group, device, layout = dist.group.WORLD, rank.device, rank.layout
+    stock_group, device, layout = dist.group.WORLD, session.rank.device, session.rank.layout
     assert stock_group is not None
     nbytes = case.nbytes(layout.world_size)
 
@@ -69,73 +100,74 @@ def measure(
         fb.register(tensor, group=our_group)
         return tensor
 
+    def contender(group: dist.ProcessGroup, kind: str, allocate: Allocate) -> Contender:
+        return Contender(OPS[case.op](group, nbytes // case.dtype.itemsize, allocate), kind)
+
     with ExitStack() as stack:
-        contenders: list[_Contender] = [(stock_group, "ordinary", ordinary)]
-        wants_window = "symmetric" in buffers and has_nccl_windows(layout)
+        contenders = [contender(stock_group, "ordinary", ordinary)]
+        wants_window = "symmetric" in buffers and layout.has_peer_gpus
         if wants_window and nccl_windows.can_allocate(stock_group, device):
-            in_window = nccl_windows.window(stock_group, nbytes, case.dtype, device)
-            contenders.append((stock_group, "symmetric", stack.enter_context(in_window)))
+            window = nccl_windows.window(stock_group, nbytes, case.dtype, device)
+            contenders.append(contender(stock_group, "symmetric", stack.enter_context(window)))
+            stack.callback(contenders.clear)  # or the window's memory would outlive its pool
         for kind in buffers:
-            contenders.append((our_group, kind, ordinary if kind == "ordinary" else symmetric))
-        return _race(case, contenders, our_group, rank, timed)
-
-
-def has_nccl_windows(layout: Layout) -> bool:
-    return layout.device_type == "cuda" and layout.world_size > 1 and not layout.shares_gpus
+            allocate = ordinary if kind == "ordinary" else symmetric
+            contenders.append(contender(our_group, kind, allocate))
+        return race(case, nbytes, OPS[case.op].tensors, contenders, session)
 
 
 def compare(case: Case, results: Sequence[Result]) -> list[Comparison]:
-    """Sets each of ours beside the stock backend. A program with ordinary tensors has no others."""
-    comparisons = []
-    for ours in (result for result in results if result.backend == "fsdp"):
-        rivals = [
-            result
-            for result in results
-            if result.backend != "fsdp" and result.buffers in ("ordinary", ours.buffers)
-        ]
-        # A wrong one comes first, so that the table shows it.
-        comparisons.append(Comparison(case, ours, min(rivals, key=lambda r: (r.right, r.seconds))))
-    return comparisons
+    """Sets each of ours beside the stock backend on the same kind of buffers, if it has that."""
+    stock = {result.buffers: result for result in results if result.backend != "fsdp"}
+    return [
+        Comparison(case, ours, stock.get(ours.buffers, stock["ordinary"]))
+        for ours in results
+        if ours.backend == "fsdp"
+    ]
 
 
-def _race(
-    case: Case,
-    contenders: Sequence[_Contender],
-    our_group: dist.ProcessGroup,
-    rank: Rank,
-    timed: bool,
+def find_wrong(results: Sequence[Result]) -> str | None:
+    wrong = dict.fromkeys(f"{each.op} on {each.backend}" for each in results if not each.right)
+    return f"values differ from the reference: {', '.join(wrong)}." if wrong else None
+
+
+def race(
+    case: Case, nbytes: int, tensors: int, contenders: Sequence[Contender], session: Session
 ) -> list[Result]:
-    device, ranks = rank.device, rank.layout.world_size
-    nbytes = case.nbytes(ranks)
-    numel = nbytes // case.dtype.itemsize
-    ops = [OPS[case.op](group, numel, allocate) for group, _, allocate in contenders]
+    """Checks each one's values before it is timed, and again afterwards beside the matmul."""
+    device, layout, matmul = session.rank.device, session.rank.layout, session.matmul
+    calls = [contender.op.run for contender in contenders]
 
-    right_before = [_check(op, case.dtype, device) for op in ops]
-    seconds = time_interleaved([op.run for op in ops], device) if timed else [math.nan] * len(ops)
+    right_before = [_check(contender.op, case.dtype, device) for contender in contenders]
+    idle = time_interleaved(calls, device) if session.timed else [math.nan] * len(calls)
+    busy = time_beside(calls, matmul) if session.timed and matmul else [None] * len(calls)
 
     results = []
-    for op, (_, kind, _), time, right in zip(ops, contenders, seconds, right_before, strict=True):
-        calls_before = _count_calls_by_path(our_group)
-        right_after = _check(op, case.dtype, device)
-        paths = _count_calls_by_path(our_group) - calls_before
+    for contender, right, seconds, beside in zip(contenders, right_before, idle, busy, strict=True):
+        group = contender.op.group
+        calls_before = _count_calls_by_path(group)
+        with matmul.running() if matmul else nullcontext():
+            right_after = _check(contender.op, case.dtype, device)
         results.append(
             Result(
                 op=case.op,
                 dtype=str(case.dtype).removeprefix("torch."),
                 bytes=nbytes,
-                tensors=op.tensors,
-                ranks=ranks,
-                backend="fsdp" if op.group is our_group else rank.layout.stock_backend,
-                buffers=kind,
-                path="+".join(paths),
-                seconds=time,
+                tensors=tensors,
+                ranks=layout.world_size,
+                backend=dist.get_backend(group),
+                buffers=contender.buffers,
+                path="+".join(_count_calls_by_path(group) - calls_before),
+                seconds=seconds,
                 right=right and right_after,
+                busy_seconds=beside[0] if beside else None,
+                matmul_lost_seconds=beside[1] if beside else None,
             )
         )
     return results
 
 
-def _check(op: Op, dtype: torch.dtype, device: torch.device) -> bool:
+def _check(op: Collective, dtype: torch.dtype, device: torch.device) -> bool:
     right = op.check(Values(op.group.size(), dtype, device, seed=next(_seeds)))
     wrong_ranks = torch.tensor([int(not right)], device=device)
     dist.all_reduce(wrong_ranks)
@@ -144,6 +176,7 @@ def _check(op: Op, dtype: torch.dtype, device: torch.device) -> bool:
 
 def _count_calls_by_path(group: dist.ProcessGroup) -> Counter[str]:
     calls: Counter[str] = Counter()
-    for paths in fb.report(group)["paths"].values():
-        calls.update({path: total["calls"] for path, total in paths.items()})
+    if dist.get_backend(group) == "fsdp":
+        for paths in fb.report(group)["paths"].values():
+            calls.update({path: total["calls"] for path, total in paths.items()})
     return calls

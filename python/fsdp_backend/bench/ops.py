@@ -10,8 +10,8 @@ import fsdp_backend as fb
 from fsdp_backend.bench.values import POISON, Values
 
 # The older names are deprecated wherever the newer ones exist.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 # Makes a flat tensor of so many elements.
 Allocate = Callable[[int], torch.Tensor]
@@ -52,7 +52,7 @@ class ReduceScatter(Op):
         self.input, self.output = allocate(self.numel), allocate(self.shard_numel)
 
     def run(self) -> None:
-        _reduce_scatter(self.output, self.input, group=self.group)
+        reduce_scatter_single(self.output, self.input, group=self.group)
 
     def check(self, values: Values) -> bool:
         rank = self.group.rank()
@@ -69,7 +69,7 @@ class AllGather(Op):
         self.input, self.output = allocate(self.shard_numel), allocate(self.numel)
 
     def run(self) -> None:
-        _all_gather(self.output, self.input, group=self.group)
+        all_gather_single(self.output, self.input, group=self.group)
 
     def check(self, values: Values) -> bool:
         self.input.copy_(values.of_rank(self.group.rank(), self.shard_numel))
@@ -141,7 +141,7 @@ class ReduceScatterList(Op):
             fb.reduce_scatter(self.outputs, self.inputs, group=self.group)
         else:
             torch.cat(self.rows, dim=1, out=self.packed_rows)
-            _reduce_scatter(self.output, self.packed, group=self.group)
+            reduce_scatter_single(self.output, self.packed, group=self.group)
 
     def check(self, values: Values) -> bool:
         rank = self.group.rank()

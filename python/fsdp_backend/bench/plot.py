@@ -81,7 +81,7 @@ def main() -> None:
         setup, results = read_json(flags.results)
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{flags.results} does not hold a benchmark's results: {error!r}")
-    if not all(result.is_timed for result in results):
+    if not results or not all(result.is_timed for result in results):
         parser.error(f"{flags.results} holds no times to draw")
     draw(flags.picture, setup, results)
 

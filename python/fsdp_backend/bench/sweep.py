@@ -1,102 +1,76 @@
-"""One rank's part in the benchmark: measures each case, and prints its rows as it finishes."""
+"""The part `sizes`: measures each case, and prints its rows as it finishes."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from pathlib import Path
 
 import torch.distributed as dist
 
 import fsdp_backend as fb
-from fsdp_backend._launch import TIMEOUT, Rank, has_timer
-from fsdp_backend.bench import advice, plot, table
-from fsdp_backend.bench.measurement import Case, Comparison, compare, measure
+from fsdp_backend.bench import advice, table, verdicts
+from fsdp_backend.bench.measurement import Case, Comparison, compare, find_wrong, measure
 from fsdp_backend.bench.ops import OPS
-from fsdp_backend.bench.progress import progress
-from fsdp_backend.bench.results import Result, write_json
+from fsdp_backend.bench.results import Result
+from fsdp_backend.bench.session import Outcome, Session
 from fsdp_backend.options import SIZED_OPS
 
 
-def run_sweep(
-    rank: Rank,
-    cases: Sequence[Case],
-    buffers: Sequence[str],
-    json: Path | None = None,
-    picture: Path | None = None,
-    timed: bool = True,
-) -> bool:
-    """Returns whether all values were right."""
-    layout = rank.layout
-    timed = timed and has_timer(rank.device)
-    rank.print(table.format_preamble(layout, timed))
-
-    # The ranks agree on counts and verdicts over the stock backend, not the one on trial.
-    with rank.process_group(layout.stock_backend):
-        our_group = dist.new_group(backend="fsdp", timeout=TIMEOUT)
-        results, comparisons = _measure_all(rank, cases, buffers, our_group, timed)
-        rank.print(table.format_closing(fb.report(our_group)))
-        if json and rank.index == 0:
-            write_json(json, layout.describe(timed), results)
-        all_right = all(result.right for result in results)
-        if all_right and timed:
-            all_right = _advise(rank, comparisons, buffers)
-
-    if picture and not timed:
-        rank.print(f"{picture} is not drawn: the device gives no times.")
-    elif picture and rank.index == 0:
-        plot.draw(picture, layout.describe(), results)
-    if not all_right:
-        rank.print("FAILED: the rows marked WRONG differ from the reference.")
-    return all_right
+def run_sweep(session: Session, cases: Sequence[Case], buffers: Sequence[str]) -> Outcome:
+    with session.group() as our_group:
+        results, comparisons = _measure_all(session, cases, buffers, our_group)
+        session.rank.print(table.format_closing(fb.report(our_group)))
+    outcome = Outcome(results, find_wrong(results))
+    if session.timed and not outcome.problem:
+        outcome.verdicts = verdicts.on_sizes(comparisons) if session.matmul else []
+        _advise(session, comparisons, buffers, outcome)
+    return outcome
 
 
 def _measure_all(
-    rank: Rank,
-    cases: Sequence[Case],
-    buffers: Sequence[str],
-    our_group: dist.ProcessGroup,
-    timed: bool = True,
+    session: Session, cases: Sequence[Case], buffers: Sequence[str], our_group: dist.ProcessGroup
 ) -> tuple[list[Result], list[Comparison]]:
+    rank = session.rank
     results: list[Result] = []
     comparisons: list[Comparison] = []
     for index, case in enumerate(cases):
         if index == 0 or case.op != cases[index - 1].op:
-            rank.print(table.format_heading(case.op, rank.layout, timed))
+            rank.print(table.format_heading(_title(case.op, rank.layout.stock_backend), session))
         doing = f"{case.op}, {table.format_size(case.size)} of {case.dtype}"
-        with progress(index, len(cases), doing) if rank.index == 0 else nullcontext():
-            measured = measure(case, buffers, our_group, rank, timed)
+        with session.progress(index, len(cases), doing):
+            measured = measure(case, buffers, our_group, session)
         results += measured
         for comparison in compare(case, measured):
-            rank.print(table.format_row(comparison))
+            rank.print(table.format_row(comparison, session))
             comparisons.append(comparison)
     return results, comparisons
 
 
-def _advise(rank: Rank, comparisons: Sequence[Comparison], buffers: Sequence[str]) -> bool:
-    """Tries the option before it prints it, and returns whether the values were right with it.
+def _title(op: str, stock: str) -> str:
+    tensors = OPS[op].tensors
+    return op if tensors == 1 else f"{op}: {tensors} tensors, which {stock} needs packed first"
 
-    All ranks have the same times, so all take the same turns here.
-    """
-    stock = rank.layout.stock_backend
+
+def _advise(
+    session: Session, comparisons: Sequence[Comparison], buffers: Sequence[str], outcome: Outcome
+) -> None:
+    """Tries `stock_sizes` before it gives a value. All ranks have the same times to go by."""
+    stock = session.rank.layout.stock_backend
     lost = list(dict.fromkeys(each.case for each in comparisons if each.is_loss))
     curable = [case for case in lost if OPS[case.op].collective in SIZED_OPS]
-    if not lost:
-        rank.print(f"\nNo size of ours loses to {stock}, so no option is needed.")
+    if not lost and not outcome.verdicts:
+        outcome.verdicts.append(f"No size of ours loses to {stock}, so no option is needed.")
     if curable != lost:
-        rank.print(
-            f"\nall_to_all loses to {stock} at some sizes, but cannot be sent there by size. "
+        outcome.verdicts.append(
+            f"all_to_all loses to {stock} at some sizes, but cannot be sent there by size. "
             "FSDP_BACKEND_PATH=stock sends every call."
         )
     if not curable:
-        return True
+        return
 
     value = ",".join(filter(None, [fb.Options().stock_sizes, advice.stock_sizes(comparisons)]))
-    rank.print(f"\nThe sizes that lose, now sent to {stock} after the ranks have compared calls:")
-    group = dist.new_group(
-        backend="fsdp", timeout=TIMEOUT, pg_options=fb.Options(stock_sizes=value)
+    session.rank.print(
+        f"\nThe sizes that lose, now sent to {stock} after the ranks have compared calls:"
     )
-    results, _ = _measure_all(rank, curable, buffers, group)
-    rank.print(
-        f"\nThis sends them to {stock}. Keep the ranges whose rows it has made faster:\n"
-        f"FSDP_BACKEND_STOCK_SIZES={value}"
-    )
-    return all(result.right for result in results)
+    with session.group(stock_sizes=value) as group:
+        results, _ = _measure_all(session, curable, buffers, group)
+    session.rank.print("\nOf stock_sizes below, keep the ranges whose rows it has made faster.")
+    outcome.problem = find_wrong(results)
+    outcome.overrides["stock_sizes"] = value

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 BATCHES = 7
-_BATCH_SECONDS = 0.02
+BATCH_SECONDS = 0.02
 
 Call = Callable[[], None]
 
@@ -20,7 +20,7 @@ def time_interleaved(calls: Sequence[Call], device: torch.device) -> list[float]
         [_time_batch(call, count, device) for call, count in zip(calls, counts, strict=True)]
         for _ in range(BATCHES)
     ]
-    return _slowest_rank(batches, device).median(dim=0).values.tolist()
+    return slowest_rank(batches, device).median(dim=0).values.tolist()
 
 
 def _warm_up(call: Call, device: torch.device) -> int:
@@ -29,9 +29,9 @@ def _warm_up(call: Call, device: torch.device) -> int:
     while True:
         # The better of two, so that one stall does not leave the batches too short.
         tries = [_time_batch(call, count, device) for _ in range(2)]
-        seconds = float(_slowest_rank(tries, device).min())
-        if count * seconds >= _BATCH_SECONDS / 4:
-            return math.ceil(_BATCH_SECONDS / seconds)
+        seconds = float(slowest_rank(tries, device).min())
+        if count * seconds >= BATCH_SECONDS / 4:
+            return math.ceil(BATCH_SECONDS / seconds)
         count *= 4
 
 
@@ -51,7 +51,7 @@ def _wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _slowest_rank(seconds: list[float] | list[list[float]], device: torch.device) -> torch.Tensor:
+def slowest_rank(seconds: Sequence[float | list[float]], device: torch.device) -> torch.Tensor:
     slowest = torch.tensor(seconds, dtype=torch.float64, device=device)
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     return slowest.cpu()

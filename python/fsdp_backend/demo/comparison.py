@@ -40,13 +40,15 @@ def compare_backends(rank: Rank, steps: int, strict: bool = False) -> bool:
     return problem is None
 
 
-def find_problem(stock_losses: torch.Tensor, our_losses: torch.Tensor) -> str | None:
+def find_problem(
+    stock_losses: torch.Tensor, our_losses: torch.Tensor, tolerance: float = LOSS_TOLERANCE
+) -> str | None:
     """Says what is wrong with a pair of loss curves, if anything."""
-    apart = ~torch.isclose(our_losses, stock_losses, rtol=0, atol=LOSS_TOLERANCE)
+    apart = ~torch.isclose(our_losses, stock_losses, rtol=0, atol=tolerance)
     if apart.any():
         step = int(apart.nonzero()[0])
         return (
-            f"the losses differ by more than {LOSS_TOLERANCE:g}, first at step {step + 1}: "
+            f"the losses differ by more than {tolerance:g}, first at step {step + 1}: "
             f"{stock_losses[step]:.6f} on the stock backend, {our_losses[step]:.6f} on fsdp."
         )
     # Halves rather than single steps, since batches differ in how hard they are.

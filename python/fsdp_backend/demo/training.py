@@ -42,10 +42,7 @@ def train(rank: Rank, backend: str, steps: int) -> Run:
         with time_collectives(collective_watch):
             for batch in islice(batches, steps):
                 with step_watch.span():
-                    loss = model(batch.to(rank.device))
-                    loss.backward()
-                    optimizer.step()
-                    optimizer.zero_grad()
+                    loss = take_step(model, optimizer, batch.to(rank.device))
                 losses.append(loss.item())
 
         # Before the gathers below, so that it counts FSDP2's calls only.
@@ -57,6 +54,17 @@ def train(rank: Rank, backend: str, steps: int) -> Run:
             collective_seconds=_gather(rank, collective_watch.seconds()).unflatten(1, (steps, -1)),
             report=report,
         )
+
+
+def take_step(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: torch.Tensor
+) -> torch.Tensor:
+    """Returns the loss, without waiting for the device."""
+    loss = model(batch)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
 
 
 def _build_sharded_model(mesh: DeviceMesh) -> Transformer:

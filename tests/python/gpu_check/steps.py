@@ -93,18 +93,19 @@ def _sanitizer(virtual: bool) -> Step:
 
 
 def _collectives(folder: Path, gpus: int, virtual: bool) -> Step:
-    flags = "--device cuda --dtypes bfloat16 --ops reduce_scatter,all_gather,reduce_scatter_list"
+    flags = "--device cuda --dtypes bfloat16 --ops reduce_scatter,all_gather"
     if virtual:
-        flags += " --sizes 4KiB,2MiB"
-    elif gpus == 1:
-        flags += " --sizes 4KiB,2MiB,32MiB --no-timing"  # the ranks take turns on it
+        flags += " --parts block,sizes,step --sizes 4KiB,2MiB"
+        flags += " --width 128 --tokens 16 --layers 2 --steps 1"
+    elif gpus == 1:  # the ranks take turns on it
+        flags += " --parts block,sizes --sizes 4KiB,2MiB,32MiB --width 1024 --no-timing"
     else:
-        flags += " --sizes 4KiB,2MiB,32MiB,512MiB"
+        flags += " --parts block,sizes,step --sizes 4KiB,2MiB,32MiB,512MiB --layers 4 --steps 5"
     results = folder / "collectives.json"
     results.unlink(missing_ok=True)
     command = [*_python(f"-m fsdp_backend.bench {flags}"), "--json", str(results)]
     variables = {"VGPU_MULTICAST": "1"} if virtual else {}  # for NCCL's windows
-    return Step("collectives", command, 90, variables, excerpt=str)
+    return Step("collectives", command, 120, variables, excerpt=str)
 
 
 def count_tests(log: str) -> str:
