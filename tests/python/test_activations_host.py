@@ -65,6 +65,39 @@ def test_without_a_budget_the_oldest_share_moves(rank):
     assert gathers == [0, held["stored_bytes"] // MIB]  # the newest needed none
 
 
+@pytest.mark.virtual_gpu_only
+@on_ranks(1)
+def test_the_compute_stream_only_computes_and_no_tensor_is_fetched_on_demand(rank):
+    from virtual_gpu import counting
+
+    keeper, x, links = Keeper(rank.in_new_group(), "host"), leaf(rank, MIB), 48
+    with counting() as plain:
+        gradient(x, contextlib.nullcontext(), links)
+
+    gathers = []  # begun so far, as backward comes to each link
+
+    def watched_chain():
+        y = x
+        for _ in range(links):
+            y = (y * 1.25).sin()
+            y.grad_fn.register_prehook(lambda _: gathers.append(keeper.held()["gathers"]))
+        return y.sum()
+
+    with counting() as ours:
+        with keeper.scope(budget=16 * MIB):
+            loss = watched_chain()
+        torch.autograd.grad(loss, x)
+
+    compute = ours.streams.pop(torch.cuda.current_stream().cuda_stream)
+    assert (compute.launches, compute.copies) == (plain.launches, plain.copies)
+    assert ours.launches == compute.launches
+    assert [each.copy_bytes["host"] for each in ours.streams.values() if each.copies] == [
+        16 * MIB
+    ] * 2
+    # The oldest 16 have moved, and each is on its way at least four links before it is needed.
+    assert all(gathers[links - 16 + n - 4] > n for n in range(16)), gathers
+
+
 @pytest.mark.cuda_only
 @on_ranks(1)
 def test_a_tensor_that_something_else_holds_does_not_move(rank):
