@@ -11,8 +11,8 @@ from harness.adapter import (
     BF16,
     LAYERS,
     STEPS,
-    assert_all_direct,
     assert_said,
+    assert_usual_paths,
     check_against_unattached,
     operators_in,
     packs,
@@ -26,28 +26,28 @@ from harness.adapter import (
 
 
 @on_ranks(2, 3)
-def test_the_name_alone_gives_direct_gathers_and_half_the_gradient_bytes(rank):
+def test_the_name_alone_gives_straight_gathers_and_half_the_gradient_bytes(rank):
     widths, plain = (12, 24, 48, 24, 48, 6), unattached(rank)  # even, so that nothing is padding
     with plain.record() as packed, startup_lines() as lines:
         activity = check_against_unattached(
             rank, lambda rank: train(rank, stack(rank, widths, mp_policy=BF16))
         )
-    assert activity.calls == usual_calls()
+    assert activity.calls == usual_calls(rank.adapter_gathers)
     assert not activity.fallbacks and activity.copied_bytes == 0
     assert packed.calls == usual_calls("staged")
     assert 2 * activity.bytes["reduce_scatter"] == packed.bytes["reduce_scatter"] > 0
-    assert_said(rank, lines, "attached to FSDP2", "all-gather direct", "no packing")
+    gather = f"all-gather {rank.adapter_gathers}, straight into the parameters"
+    assert_said(rank, lines, "attached to FSDP2", gather, "no packing")
 
 
 @on_ranks(2)
-def test_a_profile_shows_no_packing(rank):
+def test_a_profile_shows_no_packing_and_no_copies(rank):
     ours, theirs = (stack(each, mp_policy=BF16) for each in (rank, unattached(rank)))
     step(rank, ours)
     assert packs(rank, theirs) and not packs(rank, ours)
-    if not rank.on_cuda:
-        copies = {"fsdp::all_gather_copy_in", "fsdp::split_with_sizes_copy"}
-        assert copies <= operators_in(lambda: step(rank, theirs))
-        assert not copies & operators_in(lambda: step(rank, ours))
+    copies = {"fsdp::all_gather_copy_in", "fsdp::split_with_sizes_copy"}
+    assert copies <= operators_in(lambda: step(rank, theirs))
+    assert not copies & operators_in(lambda: step(rank, ours))
 
 
 @on_ranks(2)
@@ -63,7 +63,8 @@ def test_attaching_explicitly_with_the_option_off(rank, steps_before):
     fb.attach(model)
     with rank.record() as activity:
         assert not packs(rank, model)
-    assert activity.calls == usual_calls(steps=1) and not activity.fallbacks
+    gathers = "staged" if steps_before else rank.adapter_gathers  # FSDP2's storage is ordinary
+    assert activity.calls == usual_calls(gathers, steps=1) and not activity.fallbacks
 
 
 @on_ranks(2)
@@ -126,7 +127,7 @@ def test_a_users_hook_is_kept(rank, which, steps_before):
     assert hooks[0].calls == hooks[1].calls >= LAYERS * STEPS
     assert not activity.fallbacks
     if which == "reduce_scatter":
-        assert_all_direct(activity)
+        assert_usual_paths(rank, activity)
     if not steps_before:
         assert_said(rank, lines, f"{which.replace('_', '-')} left to your hook")
 

@@ -4,19 +4,26 @@ import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+from torch.distributed.tensor import Shard
 
 import fsdp_backend as fb
+from fsdp_backend.fsdp2 import seams
 from harness import each, on_ranks
 from harness.adapter import (
     BF16,
     STEPS,
-    assert_all_direct,
+    assert_said,
+    assert_usual_paths,
     batch,
     check_against_unattached,
     descend,
+    run_in_order,
     stack,
+    startup_lines,
     step,
     train,
+    unattached,
+    usual_calls,
 )
 
 
@@ -63,7 +70,7 @@ def an_exception_in_forward(rank):
 
 
 def evaluating_between_steps(rank):
-    """The larger model's buffers are made in inference mode, and then serve the smaller."""
+    """The larger model's memory is taken in inference mode, and then serves the smaller."""
     model, larger = stack(rank), stack(rank, (7, 300, 300, 300))
     step(rank, model)
     with torch.no_grad():
@@ -87,11 +94,34 @@ def offloading_to_the_cpu(rank):
     return train(rank, stack(rank, mp_policy=BF16, offload_policy=policy))
 
 
-def computing_in_a_wider_dtype(rank):
-    return train(rank, stack(rank, mp_policy=MixedPrecisionPolicy(torch.float64)))
+def running_other_layers_each_step(rank):
+    """Layers are skipped, swapped and repeated, so that the last step predicts nothing."""
+    model = stack(rank, (9,) * 6, mp_policy=BF16)
+    orders = [(0, 1, 2, 3, 4), (0, 2, 1, 4, 3), (0, 1, 1, 1, 4), (4, 3, 2, 1, 0), (4, 3)]
+    for seed, order in enumerate(orders):
+        run_in_order(model, order)
+        step(rank, model, seed)
+    return model
+
+
+def sharding_columns(rank):
+    columns = {"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)}
+    return train(rank, stack(rank, (6, 10, 14, 4, 3), mp_policy=BF16, **columns))
+
+
+def a_frozen_parameter_of_another_dtype(rank):
+    def add_table(layer):
+        table = torch.arange(11, dtype=torch.float16, device=rank.device)
+        layer.table = torch.nn.Parameter(table, requires_grad=False)
+        layer.register_forward_hook(lambda layer, _, output: output + layer.table.sum() / 99)
+
+    return train(rank, stack(rank, prepare=add_table))
 
 
 PROGRAMS = [
+    running_other_layers_each_step,
+    sharding_columns,
+    a_frozen_parameter_of_another_dtype,
     prefetching_two_ahead,
     asynchronous_throughout,
     unsharding_before_the_first_forward,
@@ -100,15 +130,27 @@ PROGRAMS = [
     evaluating_between_steps,
     two_models_by_turns,
     offloading_to_the_cpu,
-    computing_in_a_wider_dtype,
 ]
 
 
 @pytest.mark.both_devices
 @on_ranks(2)
 @each("program", PROGRAMS)
-def test_gathers_are_direct_and_right(rank, program):
-    assert_all_direct(check_against_unattached(rank, program))
+def test_gathers_are_right(rank, program):
+    assert_usual_paths(rank, check_against_unattached(rank, program))
+
+
+@pytest.mark.both_devices
+@on_ranks(2, options={"strict": True})
+def test_shards_are_widened_on_arrival(rank):
+    def program(rank):
+        return train(rank, stack(rank, mp_policy=MixedPrecisionPolicy(torch.float64)))
+
+    with unattached(rank).record() as packed, startup_lines() as lines:
+        activity = check_against_unattached(rank, program)
+    assert activity.calls == usual_calls("staged") and not activity.fallbacks
+    assert 2 * activity.bytes["all_gather"] == packed.bytes["all_gather"]
+    assert_said(rank, lines, "all-gather staged, straight")
 
 
 @pytest.mark.both_devices
@@ -127,11 +169,14 @@ def test_resharding_to_fewer_ranks(rank):
     for asynchronous in (False, True):
         models = []
         check_against_unattached(rank, lambda rank, a=asynchronous: program(rank, a))
-        meshes = models[0][1]._get_fsdp_state()._fsdp_param_group.post_forward_mesh_info
-        report = fb.report(meshes.shard_process_group)
-        assert list(report["paths"]["all_gather"]) == ["direct"] and not report["fallbacks"]
+        meshes = [unit.post_forward_mesh_info for unit in seams.units_of(models[0])]
+        *others, report = (fb.report(each.shard_process_group) for each in meshes)
+        gathers = report["paths"]["all_gather"]
+        assert list(gathers) == [rank.adapter_gathers] and not report["fallbacks"]
+        assert gathers[rank.adapter_gathers]["calls"] == STEPS * len(meshes)
+        assert not any(other["paths"] for other in others)
 
-    if not rank.on_cuda and torch.__version__ < "2.16":  # later releases drop such a gather
+    if torch.__version__ < "2.16":  # later releases drop such a gather
         model = models[0]
         model(batch(rank, model))
         handle = model[1].unshard(async_op=True)
@@ -140,14 +185,15 @@ def test_resharding_to_fewer_ranks(rank):
             handle.wait()
 
 
-@pytest.mark.host_only("a GPU gathers into flat buffers")
+@pytest.mark.both_devices
 @on_ranks(2)
-def test_no_parameter_stays_in_the_pool_after_a_step(rank):
-    model = unused_prefetches(rank)
+@each("program", [unused_prefetches, running_other_layers_each_step])
+def test_no_parameter_keeps_its_storage_after_a_step(rank, program):
+    model = program(rank)
     outputs = [
         parameter.all_gather_outputs[0]
-        for layer in model
-        for parameter in layer._get_fsdp_state()._fsdp_param_group.fsdp_params
+        for unit in seams.units_of(model)
+        for parameter in unit.fsdp_params
     ]
     assert [output.untyped_storage().nbytes() for output in outputs] == [0] * 2 * len(model)
 
@@ -158,7 +204,7 @@ def test_destroying_the_group_and_starting_again(rank):
     kept = []
     for _ in range(2):
         activity = check_against_unattached(rank, two_models_by_turns)
-        kept.append(train(rank, stack(rank)))  # with the buffers of a group that is gone
-        assert_all_direct(activity)
+        kept.append(train(rank, stack(rank)))  # on a group that is gone
+        assert_usual_paths(rank, activity)
         rank.process.destroy()
         rank.process.init()

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from harness import each, on_ranks
-from harness.adapter import Layer, assert_all_direct, check_against_unattached, descend, mesh_of
+from harness.adapter import Layer, assert_usual_paths, check_against_unattached, descend, mesh_of
 from harness.errors import assert_mentions
 from harness.processes import describe
 
@@ -155,4 +155,4 @@ def test_ranks_may_shard_in_any_order_and_wrap_their_own_layers(rank):
             descend(model)
         return model
 
-    assert_all_direct(check_against_unattached(rank, program))
+    assert_usual_paths(rank, check_against_unattached(rank, program))

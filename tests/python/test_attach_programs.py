@@ -18,7 +18,7 @@ from harness import each, on_ranks
 from harness.adapter import (
     BF16,
     STEPS,
-    assert_all_direct,
+    assert_usual_paths,
     batch,
     check_against_unattached,
     descend,
@@ -64,7 +64,7 @@ def recomputing_each_unit(rank):
     [loading_a_state_between_passes, calling_twice_with_two_backwards, recomputing_each_unit],
 )
 def test_programs_keep_their_bits(rank, program):
-    assert_all_direct(check_against_unattached(rank, program))
+    assert_usual_paths(rank, check_against_unattached(rank, program))
 
 
 @pytest.mark.host_only("a GPU's parameters are not in the pool")
@@ -85,9 +85,10 @@ def test_a_forked_worker_leaves_the_parameters_alone(rank):
             step(rank, model, int(seed))
         return model
 
-    assert_all_direct(check_against_unattached(rank, program))
+    assert_usual_paths(rank, check_against_unattached(rank, program))
 
 
+@pytest.mark.both_devices
 @on_ranks(2)
 def test_an_asynchronous_unshard_gathers_the_shards_as_they_were(rank):
     model, turns = train(rank, stack(rank)), rank.process.cached_group("gloo")
@@ -115,7 +116,7 @@ def test_unsharding_inside_a_compiled_function(rank):
 
     with rank.record() as activity:
         assert_all_same([doubled_weight().detach()], [expected * 2], "the weight")
-    assert activity.calls == {("all_gather", "direct"): 1}
+    assert activity.calls == {("all_gather", rank.adapter_gathers): 1}
 
 
 @on_ranks(2)

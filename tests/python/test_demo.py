@@ -46,7 +46,8 @@ def test_trains_alike_on_both_backends(device, variables):
 
     # Each block is gathered for forward and for backward, and the root once.
     gathers, reductions = 2 * BLOCKS + 1, BLOCKS + 1
-    assert re.search(rf"all_gather +direct +{steps * gathers} calls", demo.stdout)
+    path = "staged" if device == "cuda" else "direct"
+    assert re.search(rf"all_gather +{path} +{steps * gathers} calls", demo.stdout)
     assert re.search(rf"reduce_scatter +staged +{steps * reductions} calls", demo.stdout)
     assert "fallback" not in demo.stdout
     assert demo.stderr.count("fsdp: attached to FSDP2") == 1

@@ -129,7 +129,7 @@ def test_buffers_from_the_groups_allocator_make_both_calls_direct(rank, options)
 @each(
     "case",
     [
-        ({"strict": True}, "direct", "staged"),
+        ({"strict": True}, None, "staged"),
         ({"attach": False}, "staged", "staged"),
         ({"path": "staged", "strict": True}, "staged", "staged"),
         ({"path": "stock", "strict": True}, "stock", "stock"),

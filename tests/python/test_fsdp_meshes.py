@@ -132,7 +132,7 @@ def test_with_a_pipeline_schedule(rank, schedule):
     recipe = Pipelined(microbatches=3, reshard_after_forward=False, schedule=schedule, **MIXED)
     calls = check_training(rank, recipe)
     assert calls.pop(("reduce_scatter", "staged")) == (BLOCKS // 2 + 1) * STEPS
-    assert calls.pop(("all_gather", "direct")) >= (BLOCKS // 2 + 1) * STEPS
+    assert calls.pop(("all_gather", rank.adapter_gathers)) >= (BLOCKS // 2 + 1) * STEPS
     assert {op for op, _ in calls} - {"all_reduce", "broadcast"} == {"send", "recv"}
 
 
@@ -160,7 +160,7 @@ class MeshPerParameter(Recipe):
 def test_a_mesh_per_parameter(rank):
     calls = check_training(rank, MeshPerParameter(**MIXED))
     expected = {
-        ("all_gather", "direct"): STEPS * (1 + 4 * BLOCKS),
+        ("all_gather", rank.adapter_gathers): STEPS * (1 + 4 * BLOCKS),
         ("reduce_scatter", "staged"): STEPS * (1 + 2 * BLOCKS),
     }
     assert_calls(rank, calls, expected, all_reduces=STEPS * BLOCKS)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from harness import on_ranks
-from harness.adapter import assert_all_direct
+from harness.adapter import assert_usual_paths
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 PASSAGES, PASSES, TOKENS = 2, 3, 32
@@ -30,7 +30,7 @@ def test_distilgpt2_follows_the_stock_loss_curve(rank):
 
     with rank.record() as activity:
         ours = losses(rank.process_group)
-    assert_all_direct(activity)
+    assert_usual_paths(rank, activity)
     torch.testing.assert_close(ours, losses(rank.stock_group), rtol=0, atol=1e-3)
     # Guessing among its 50,257 tokens would lose 10.8.
     assert ours[0].mean() < 7 and ours[-1].mean() < ours[0].mean() - 0.5

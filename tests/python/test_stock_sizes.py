@@ -96,7 +96,7 @@ def test_the_two_forms_of_a_reduction_do_not_meet_on_the_stock_backend(rank):
 def test_fsdp2_trains_alike_with_its_large_units_on_the_stock_backend(rank):
     activity = check_against_unattached(rank, lambda r: train(r, stack(r, mp_policy=BF16)))
     assert set(activity.calls) == {
-        ("all_gather", "direct"),
+        ("all_gather", rank.adapter_gathers),
         ("all_gather", "stock"),
         ("reduce_scatter", "staged"),
         ("reduce_scatter", "stock"),

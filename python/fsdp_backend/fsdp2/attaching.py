@@ -52,6 +52,9 @@ def attach_by_name(backend: ProcessGroupFSDP) -> None:
         seams.REDUCE.wrap(_reduce)
         seams.PACK.wrap(_pack)
         seams.FINALIZE_BACKWARD.wrap(_finalize_backward)
+        seams.FREE.wrap(_free)
+        if not seams.FREE_EARLY.fault():
+            seams.FREE_EARLY.wrap(_free)
 
 
 def _backend_of(unit: Any) -> ProcessGroupFSDP | None:
@@ -100,10 +103,19 @@ def _attachment_of(owner: Any) -> Attachment | None:
     return None if attachment is None or seams.is_tracing() else attachment
 
 
+def _uncompiled_attachment_of(owner: Any) -> Attachment | None:
+    """What the adapter began, it ends, even if a capture has begun since."""
+    return None if torch.compiler.is_compiling() else getattr(owner, "_fsdp_backend", None)
+
+
 def _gather(
     original: Function, fsdp_params: list[Any], group: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if (attachment := _attachment_of(fsdp_params[0])) is None:
+    if (attachment := _uncompiled_attachment_of(fsdp_params[0])) is None:
+        return original(fsdp_params, group, *args, **kwargs)
+    group = attachment.gathering_group(group)  # also in a capture, which cannot open another
+    if seams.is_tracing():
+        attachment.step_aside()
         return original(fsdp_params, group, *args, **kwargs)
     with attachment.naming(fsdp_params, [group]):
         return attachment.gather(original, fsdp_params, group, *args, **kwargs)
@@ -115,12 +127,16 @@ def _copy_out(
     def copy_out() -> None:
         original(all_gather_result, fsdp_params, *args, **kwargs)
 
-    # A gather that the adapter began is finished by it, even if tracing has been turned on since.
-    attachment = getattr(fsdp_params[0], "_fsdp_backend", None)
-    if attachment is None or torch.compiler.is_compiling():
+    if (attachment := _uncompiled_attachment_of(fsdp_params[0])) is None:
         copy_out()
     else:
         attachment.finish_gather(all_gather_result, copy_out)
+
+
+def _free(original: Function, parameter: Any, *args: Any, **kwargs: Any) -> Any:
+    if (attachment := _uncompiled_attachment_of(parameter)) is not None:
+        attachment.before_free()
+    return original(parameter, *args, **kwargs)
 
 
 def _reduce(original: Function, fsdp_params: list[Any], *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +155,6 @@ def _pack(
 
 def _finalize_backward(original: Function, unit: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(unit, *args, **kwargs)
-    # FSDP2 has just dropped any prefetch that backward did not use.
-    if (attachment := _attachment_of(unit)) is not None and unit._all_gather_result is None:
-        attachment.abandon_gather()
+    if (attachment := _attachment_of(unit)) is not None:
+        attachment.end_backward()
     return result

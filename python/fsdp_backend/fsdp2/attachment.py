@@ -1,6 +1,5 @@
 """The adapter's state for one unit, and the choice of how each of its collectives runs."""
 
-import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,13 +8,13 @@ import torch
 import torch.distributed as dist
 
 from fsdp_backend.fsdp2 import seams
-from fsdp_backend.fsdp2.flat_gather import FlatGather
 from fsdp_backend.fsdp2.gradients import ListReduction, plain_tensors
 from fsdp_backend.fsdp2.labels import labelled, names_in
 from fsdp_backend.fsdp2.link import Link, Model, backend_on, has_streams
 from fsdp_backend.fsdp2.seams import Function
 from fsdp_backend.fsdp2.startup import announce
-from fsdp_backend.fsdp2.straight_gather import PooledParameters, StraightGather
+from fsdp_backend.fsdp2.straight_gather import DeviceGather, HostGather, StraightGather
+from fsdp_backend.fsdp2.unsharded import DeviceUnsharded, HostUnsharded
 
 _USERS_HOOK = "left to your hook"
 
@@ -25,14 +24,23 @@ class Attachment:
 
     def __init__(self, unit: Any) -> None:
         self._unit = unit
-        self._pooled = PooledParameters(unit)
-        self._pending: FlatGather | StraightGather | None = None
+        on_streams = has_streams(unit.device)
+        self._unsharded = DeviceUnsharded(unit) if on_streams else HostUnsharded(unit)
+        self._pending: StraightGather | None = None
         self.join_model()
 
     def join_model(self) -> None:
         """A unit that is unsharded before its root first runs has a model to itself until then."""
         self._model = Model.of(self._unit)
         self._names: dict[Any, str] = {}
+
+    def gathering_group(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
+        """The group to use where FSDP2 would gather over this one."""
+        unit = self._unit
+        if group is unit.mesh_info.shard_process_group or not self._gathers_by_default():
+            return group
+        ours = backend_on(group, unit.device) is not None
+        return self._model.post_forward_group(group) if ours else group
 
     def reducing_groups(self) -> list[Any]:
         mesh = self._unit.mesh_info
@@ -59,42 +67,68 @@ class Attachment:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        def gather_with(comm: Any) -> Any:
+        def by_fsdp() -> Any:
+            self.step_aside()
             streams = (all_gather_copy_in_stream, all_gather_stream)
-            return original(fsdp_params, group, async_op, *streams, device, comm, *args, **kwargs)
+            leading = (fsdp_params, group, async_op, *streams, device, all_gather_comm)
+            return original(*leading, *args, **kwargs)
 
         self.abandon_gather()
         link = self._model.link(group, device)
         if link is None:
-            return gather_with(all_gather_comm)
-
+            return by_fsdp()
         if link.why_stock is not None:
             self._say(f"FSDP2 is left as it is, on the stock path: {link.why_stock}")
-            return gather_with(all_gather_comm)
-        if type(all_gather_comm) is not seams.stock("DefaultAllGather"):
-            self._say_attached(link, _USERS_HOOK)
-            return gather_with(all_gather_comm)
+            return by_fsdp()
+        if not self._gathers_by_default():
+            self._say_attached(link, None)
+            return by_fsdp()
 
-        pending: FlatGather | StraightGather
-        self._pending = pending = StraightGather(self._pooled, link)
-        # On a GPU the parameters belong to the compute stream, which the gather must not wait for.
-        if has_streams(device) or not pending.start(async_op):
-            self._pending = pending = FlatGather(all_gather_comm, link, self._model)
-            pending.result = gather_with(pending)
-        self._say_attached(link, pending.describe())
-        return pending.result
+        gather: DeviceGather | HostGather
+        if isinstance(self._unsharded, DeviceUnsharded):
+            gather = DeviceGather(self._unsharded, link, self._model.lookahead)
+            gather.start(async_op, all_gather_copy_in_stream, all_gather_stream)
+        elif not (gather := HostGather(self._unsharded, link)).start(async_op):
+            self._say_attached(link, gather.path)
+            return by_fsdp()
+        self._pending = gather
+        self._say_attached(link, gather.path)
+        return gather.result
+
+    def _gathers_by_default(self) -> bool:
+        unpacker = getattr(self._unit, "_all_gather_output_fn", None)
+        default_comm = type(self._unit._all_gather_comm) is seams.stock("DefaultAllGather")
+        return default_comm and unpacker is seams.stock("_default_all_gather_output_fn")
 
     def finish_gather(self, result: Any, copy_out: Callable[[], None]) -> None:
         if self._pending is None or self._pending.result is not result:
             copy_out()
             return
-        self._pending.finish(copy_out)
+        self._pending.finish()
         self._pending = None
 
     def abandon_gather(self) -> None:
+        """FSDP2 has dropped the unit's gather, if it had one."""
         pending, self._pending = self._pending, None
         if pending is not None:
-            pending.abandon()
+            pending.wait()
+            self._unsharded.free_unused()
+
+    def step_aside(self) -> None:
+        """FSDP2 gathers the unit itself. A CUDA graph must not come to hold memory from outside."""
+        self._pending = None
+        self._model.lookahead.release()
+        self._unsharded.free_unused()
+
+    def before_free(self) -> None:
+        if self._pending is not None:
+            self._pending.wait()
+        self._unsharded.before_free()
+
+    def end_backward(self) -> None:
+        self._model.lookahead.release()
+        if self._unit._all_gather_result is None:  # FSDP2 has dropped any unused prefetch
+            self.abandon_gather()
 
     def reduce(
         self,
@@ -126,13 +160,14 @@ class Attachment:
         default_comm = type(self._unit._reduce_scatter_comm) is seams.stock("DefaultReduceScatter")
         return default_comm and packer is seams.stock("_default_reduce_scatter_input_fn")
 
-    def _say_attached(self, link: Link, gather: str) -> None:
+    def _say_attached(self, link: Link, gather_path: str | None) -> None:
         if self._model.announced:
             return
         path = "network" if link.spans_nodes else "staged"
         ours = f"{path}, from autograd's gradients with no packing"
-        if path == "network":
-            gather = re.sub("^(direct|staged)", path, gather)
+        gather = _USERS_HOOK
+        if gather_path is not None:
+            gather = f"{path if link.spans_nodes else gather_path}, straight into the parameters"
         self._say(
             f"attached to FSDP2 on {link.group.size()} {link.device.type} ranks; "
             f"all-gather {gather}; "

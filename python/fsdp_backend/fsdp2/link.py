@@ -1,14 +1,14 @@
-"""What units share: within a model, and among all models on one group and device."""
+"""What the units of a model share."""
 
-import weakref
+from collections import Counter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fsdp_backend._functions import report
+from fsdp_backend._functions import register, report
 from fsdp_backend._process_group import ProcessGroupFSDP, unwrapped_backend
-from fsdp_backend.fsdp2.buffers import Buffers, why_unpaired
+from fsdp_backend.fsdp2.lookahead import Lookahead
 
 
 def has_streams(device: torch.device) -> bool:
@@ -24,43 +24,43 @@ def backend_on(group: dist.ProcessGroup, device: torch.device) -> ProcessGroupFS
     return backend if isinstance(backend, ProcessGroupFSDP) else None
 
 
+def forbidden_by_strict(error: dist.DistBackendError) -> bool:
+    """The option guards the user's own requests, and nobody asked for the adapter's."""
+    return "the option strict" in str(error)
+
+
+def _why_unavailable(group: dist.ProcessGroup, device: torch.device) -> str | None:
+    """Collective. Opens the group's fast path, or says why it has none, alike on all ranks."""
+
+    def refusals() -> Counter[str]:
+        fallbacks = report(group)["fallbacks"]
+        return Counter({f["reason"]: f["count"] for f in fallbacks if f["op"] == "register"})
+
+    before = refusals()
+    try:
+        register(torch.empty(0, device=device), group=group)
+    except dist.DistBackendError as error:
+        if not forbidden_by_strict(error):
+            raise
+        return str(error)
+    return next(iter(refusals() - before), None)
+
+
 class Link:
-    """An "fsdp" group on one device. It lives, with its buffers, while a model uses it."""
+    """An "fsdp" group on one device. Making one is collective."""
 
     def __init__(
         self, group: dist.ProcessGroup, backend: ProcessGroupFSDP, device: torch.device
     ) -> None:
         self.group, self.backend, self.device = group, backend, device
-        self.buffers = Buffers(group, device)
-        self.why_stock: str | None = None
-        self.spans_nodes = False
         self.strict = backend._options._strict
-        self._path = backend._options._path.name
-
-    @property
-    def wants_symmetric(self) -> bool:
-        return self._path != "staged"
-
-    def admit_model(self) -> None:
-        """Collective. Leaves a link that outlived a deleted model in the same state as a new one.
-
-        Ranks collect garbage at different times, so some may have the one and some the other.
-        """
-        self.buffers.start_over()
-        if self._path == "stock":
-            self.why_stock = "the option path asks for it"
-        else:
-            self.why_stock = why_unpaired(torch.empty(0, device=self.device), self.group)
-            node = report(self.group)["node"].get(self.device.type, ())
-            self.spans_nodes = 0 < len(node) < self.group.size()
-
-    def count_full_pool(self) -> None:
-        self.backend._count_fallback(
-            "all_gather", "FSDP2's parameters do not fit the pool on every rank (pool_limit)"
+        path = backend._options._path.name
+        self.wants_symmetric = path != "staged"
+        self.why_stock = (
+            "the option path asks for it" if path == "stock" else _why_unavailable(group, device)
         )
-
-
-_links: weakref.WeakValueDictionary[tuple[int, torch.device], Link] = weakref.WeakValueDictionary()
+        node = report(group)["node"].get(device.type, ())
+        self.spans_nodes = 0 < len(node) < group.size()
 
 
 class Model:
@@ -69,45 +69,26 @@ class Model:
     def __init__(self) -> None:
         self.announced = False
         self.units: set[Any] = set()
-        self._usual_bytes: dict[dist.ProcessGroup, int] = {}
+        self.lookahead = Lookahead()
         self._links: dict[dist.ProcessGroup, Link | None] = {}
+        self._post_forward_groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
     @staticmethod
     def of(unit: Any) -> "Model":
         model: Model = vars(unit.comm_ctx).setdefault("_fsdp_backend", Model())
-        if unit not in model.units:
-            model.units.add(unit)
-            model._usual_bytes.clear()
+        model.units.add(unit)
         return model
+
+    def post_forward_group(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
+        """FSDP2 makes one for every unit. The first serves all, so that the others never open."""
+        ranks = tuple(dist.get_process_group_ranks(group))
+        return self._post_forward_groups.setdefault(ranks, group)
 
     def link(self, group: dist.ProcessGroup | None, device: torch.device) -> Link | None:
         """None for another backend's group. Collective at the model's first call on a group."""
         if group is None:
             return None
         if group not in self._links:
-            link = None
-            if (backend := backend_on(group, device)) is not None:
-                link = _links.setdefault((id(group), device), Link(group, backend, device))
-                link.admit_model()
-            self._links[group] = link
+            backend = backend_on(group, device)
+            self._links[group] = None if backend is None else Link(group, backend, device)
         return self._links[group]
-
-    def usual_bytes(self, group: dist.ProcessGroup) -> int:
-        """What holds any unit but the largest, which is often a root with far larger embeddings."""
-        if group not in self._usual_bytes:
-            sizes = sorted(_gathered_bytes(u) for u in self.units if _gathers_over(u, group))
-            self._usual_bytes[group] = sizes[-2] if len(sizes) > 1 else 0
-        return self._usual_bytes[group]
-
-
-def _gathers_over(unit: Any, group: dist.ProcessGroup) -> bool:
-    meshes = (unit.mesh_info, getattr(unit, "post_forward_mesh_info", None))
-    return any(getattr(mesh, "shard_process_group", None) is group for mesh in meshes)
-
-
-def _gathered_bytes(unit: Any) -> int:
-    shard_bytes = 0
-    for parameter in unit.fsdp_params:
-        dtype = getattr(parameter, "param_dtype", None) or parameter._sharded_param_data.dtype
-        shard_bytes += parameter.padded_sharded_param_size.numel() * dtype.itemsize
-    return int(shard_bytes * unit.mesh_info.shard_process_group.size())

@@ -20,15 +20,17 @@ _UNIT_ATTRIBUTES = [
     "comm_ctx",
     "device",
     "is_unsharded",
+    "_all_gather_comm",
     "_all_gather_result",
     "_reduce_scatter_comm",
+    "_training_state",
 ]
 _PARAMETER_ATTRIBUTES = [
     "all_gather_outputs",
-    "alloc_all_gather_outputs",
-    "free_unsharded_param",
     "fsdp_placement",
+    "offload_to_cpu",
     "padded_sharded_param_size",
+    "sharded_size",
     "sharded_state",
     "_module_info",
     "_orig_size",
@@ -129,7 +131,9 @@ REDUCE = Seam(
 PACK = Seam(
     "_fsdp_collectives.foreach_reduce_scatter_copy_in", "unsharded_grads reduce_scatter_input"
 )
-_AT_RUN_TIME = [FINALIZE_BACKWARD, GATHER, COPY_OUT, REDUCE, PACK]
+FREE = Seam("_fsdp_param.FSDPParam.free_unsharded_param")
+FREE_EARLY = Seam("_fsdp_param.FSDPParam.free_all_gather_outputs")  # only in later releases
+_AT_RUN_TIME = [FINALIZE_BACKWARD, GATHER, COPY_OUT, FREE, REDUCE, PACK]
 
 
 def faults_of_package() -> Iterator[str]:

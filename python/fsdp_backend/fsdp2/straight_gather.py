@@ -1,125 +1,128 @@
-"""The host's all-gather: one call from the shards into the parameters, with no other pass.
+"""A unit's all-gather: one call from the shards into the parameters, with no other pass."""
 
-The unsharded parameters get their storage from the pool. That makes the call direct, and the next
-layer reuses pages that are already mapped, where the heap would fault in new ones.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from fsdp_backend import _functions
-from fsdp_backend._native import native
 from fsdp_backend.fsdp2 import seams
-from fsdp_backend.fsdp2.buffers import forbidden_by_strict
-from fsdp_backend.fsdp2.link import Link
-
-
-class PooledParameters:
-    """A unit's unsharded parameters. FSDP2 frees and restores them by resizing their storage."""
-
-    def __init__(self, unit: Any) -> None:
-        self.unit = unit
-        self._outputs: dict[Any, torch.Tensor] = {}
-
-    def can_take_shards(self) -> bool:
-        unpacker = getattr(self.unit, "_all_gather_output_fn", None)
-        by_default = unpacker is seams.stock("_default_all_gather_output_fn")
-        return by_default and all(map(self._is_plain, self.unit.fsdp_params))
-
-    def _is_plain(self, parameter: Any) -> bool:
-        outputs, shard = parameter.all_gather_outputs, parameter._sharded_param_data
-        dtype = parameter.param_dtype or shard.dtype
-        narrows = shard.is_floating_point() and dtype.itemsize < shard.itemsize
-        return (
-            parameter.fsdp_placement.dim == 0
-            and type(shard) is torch.Tensor
-            and (dtype == shard.dtype or narrows)  # else peers would not read the parameters
-            and not hasattr(parameter._sharded_local_tensor, "fsdp_pre_all_gather")
-            # Storage that FSDP2 made before we came cannot move to the pool.
-            and (not outputs or outputs[0] is self._outputs.get(parameter))
-        )
-
-    def shards(self) -> list[torch.Tensor]:
-        if self.are_post_forward():
-            return [each._sharded_post_forward_param_data for each in self.unit.fsdp_params]
-        return [each._sharded_param_data for each in self.unit.fsdp_params]
-
-    def allocate(self, link: Link) -> list[torch.Tensor]:
-        for parameter in self.unit.fsdp_params:
-            if parameter.all_gather_outputs:
-                parameter.alloc_all_gather_outputs()
-                continue
-            shard = parameter._sharded_param_data
-            output = torch.empty(0, dtype=parameter.param_dtype or shard.dtype, device=link.device)
-            if link.wants_symmetric:
-                # Grown from nothing, it returns to the pool later even if that is full now.
-                output = _functions.empty(
-                    0, dtype=output.dtype, device=link.device, group=link.group
-                )
-            self._outputs[parameter] = output.resize_(shard.numel() * link.group.size())
-            parameter.all_gather_outputs = [output]
-        return list(self._outputs.values())
-
-    def are_post_forward(self) -> bool:
-        """Whether `reshard_after_forward=n` has left them sharded over fewer ranks."""
-        return bool(self.unit.fsdp_params[0].sharded_state.name != "SHARDED")
-
-    def were_freed(self) -> bool:
-        return any(out.untyped_storage().nbytes() < out.nbytes for out in self._outputs.values())
-
-    def free(self) -> None:
-        for output in self._outputs.values():
-            output.untyped_storage().resize_(0)
+from fsdp_backend.fsdp2.link import Link, forbidden_by_strict
+from fsdp_backend.fsdp2.lookahead import Lookahead
+from fsdp_backend.fsdp2.shards import Shards, copy_inputs, is_post_forward, is_read_in_place
+from fsdp_backend.fsdp2.unsharded import DeviceUnsharded, HostUnsharded, Unsharded
 
 
 class StraightGather:
-    def __init__(self, parameters: PooledParameters, link: Link) -> None:
-        self._parameters, self._link = parameters, link
-        self._work: Any = None
-        self._symmetric = False
+    """It lives from FSDP2's `unshard` to its wait, which finds no copy-out left to do."""
+
+    def __init__(self, unsharded: Unsharded, link: Link) -> None:
+        self._unsharded, self._link, self._unit = unsharded, link, unsharded.unit
+        self.path = "staged"
         self.result: Any = None
 
+    def _shards(self, copied: bool = False) -> list[Shards]:
+        device, ranks = self._link.device, self._link.group.size()
+        all_shards = [Shards(parameter, device, ranks) for parameter in self._unit.fsdp_params]
+        copy_inputs(all_shards, device, every=copied)
+        return all_shards
+
+    def _issue(self, all_shards: list[Shards], async_op: bool, event: Any = None) -> None:
+        items = [item for shards in all_shards for item in shards.items()]
+        outputs, inputs, dims = map(list, zip(*items, strict=True))
+        work = _functions.all_gather(
+            outputs, inputs, dim=dims, group=self._link.group, async_op=async_op
+        )
+        # FSDP2 keeps a result until its streams have waited for the gather, and so the inputs too.
+        keeper: Any = torch.empty(0, device=self._link.device)
+        keeper.inputs = inputs
+        self.result = seams.stock("AllGatherResult")(keeper, event, work, [], [], [])
+
+    def wait(self) -> None:
+        if self.result.all_gather_work is not None:
+            self.result.all_gather_work.wait()
+
+    def finish(self) -> None:
+        self.wait()
+        if not self._unsharded.is_allocated():
+            raise RuntimeError("fsdp: the module was resharded between its unshard and the wait")
+        self._unsharded.hand_over()
+
+
+class HostGather(StraightGather):
+    _unsharded: HostUnsharded
+
+    @torch.no_grad()
     def start(self, async_op: bool) -> bool:
-        """False, on every rank, if the unit must go through a flat buffer instead."""
-        link, parameters = self._link, self._parameters
-        if not parameters.can_take_shards():
-            return False
-        outputs = parameters.allocate(link)
-        self._symmetric = all(native.is_symmetric(out) for out in outputs if out.numel())
-        # FSDP2 frees post-forward parameters without a wait, and a refusal must be known now.
-        async_op = async_op and not parameters.are_post_forward() and not link.strict
-        shards = parameters.shards()
-        # Autograd has saved the parameters, and must not count this as a change.
-        outputs = [output.data for output in outputs]
+        """False, on every rank, if the option strict leaves this gather to FSDP2."""
+        link, unsharded, all_shards = self._link, self._unsharded, self._shards()
+        if link.wants_symmetric and not unsharded.outputs():
+            unsharded.create_in_pool(all_shards, link.group, link.backend._options._pool_limit)
+        unsharded.create(all_shards)
+        unsharded.allocate()
+        # FSDP2 frees post-forward shards without a wait, and a refusal must be known now.
+        async_op = async_op and not is_post_forward(self._unit.fsdp_params[0]) and not link.strict
         try:
-            self._work = _functions.all_gather(outputs, shards, group=link.group, async_op=async_op)
+            self._issue(all_shards, async_op)
         except dist.DistBackendError as error:
             if not forbidden_by_strict(error):
                 raise
-            parameters.free()
+            unsharded.free_unused()
+            self._count_full_pool()
             return False
-        nothing = torch.empty(0, device=link.device)
-        self.result = seams.stock("AllGatherResult")(nothing, None, self._work, [], [], [])
-        if link.wants_symmetric and not self._symmetric:
-            link.count_full_pool()
+        if unsharded.wants_pool and not unsharded.is_symmetric():
+            self._count_full_pool()
+        elif unsharded.wants_pool and not any(shards.is_widened() for shards in all_shards):
+            self.path = "direct"
         return True
 
-    def describe(self) -> str:
-        return f"{'direct' if self._symmetric else 'staged'}, straight into the parameters"
+    def _count_full_pool(self) -> None:
+        self._link.backend._count_fallback(
+            "all_gather", "FSDP2's parameters do not fit the pool on every rank (pool_limit)"
+        )
 
-    def finish(self, copy_out: Callable[[], None]) -> None:
-        self._wait()
-        if self._parameters.were_freed():
-            raise RuntimeError("fsdp: the module was resharded between its unshard and the wait")
 
-    def abandon(self) -> None:
-        self._wait()
-        if not self._parameters.unit.is_unsharded:
-            self._parameters.free()
+class DeviceGather(StraightGather):
+    _unsharded: DeviceUnsharded
 
-    def _wait(self) -> None:
-        if self._work is not None:
-            self._work.wait()
+    def __init__(self, unsharded: DeviceUnsharded, link: Link, lookahead: Lookahead) -> None:
+        super().__init__(unsharded, link)
+        self._lookahead = lookahead
+
+    @torch.no_grad()
+    def start(self, async_op: bool, copy_in_stream: Any, stream: Any) -> None:
+        unit, unsharded = self._unit, self._unsharded
+        # Between its own `unshard(async_op=True)` and the wait, a program may change the shards.
+        copied = async_op and unit._training_state.name == "IDLE"
+        if not copied and all(map(is_read_in_place, unit.fsdp_params)):
+            all_shards = self._shards()
+        else:
+            with torch.cuda.stream(copy_in_stream):
+                all_shards = self._shards(copied)
+            stream.wait_stream(copy_in_stream)
+
+        unsharded.create(all_shards)
+        # FSDP2 has that state from a forward's first layer to its end.
+        late = self._is_in_forward(async_op) and unit.comm_ctx.all_gather_state is not None
+        self._lookahead.allocate(unsharded, torch.cuda.current_stream(unit.device), late)
+        stream.wait_event(unsharded.writable)
+        unsharded.last_user = stream
+        with torch.cuda.stream(stream):
+            self._issue(all_shards, async_op, unsharded.gathered)
+        unsharded.gathered.record(stream)
+
+    def wait(self) -> None:
+        self._unsharded.last_user = stream = torch.cuda.current_stream(self._unit.device)
+        stream.wait_event(self._unsharded.gathered)
+        super().wait()
+
+    def finish(self) -> None:
+        super().finish()
+        if self._is_in_forward(async_op=self.result.all_gather_work is not None):
+            stream = torch.cuda.current_stream(self._unit.device)
+            self._lookahead.before_forward_of(self._unsharded, stream)
+
+    def _is_in_forward(self, async_op: bool) -> bool:
+        """Whether FSDP2 prefetches implicitly here. A recomputation in backward does not count."""
+        forward = self._unit._training_state.name == "FORWARD" and not async_op
+        return forward and torch._C._current_graph_task_id() == -1

@@ -1,6 +1,7 @@
 """Small FSDP2 models, and views of what the adapter does with them."""
 
 import contextlib
+import functools
 import io
 from unittest import mock
 
@@ -35,14 +36,20 @@ class Layer(nn.Linear):
         return super().forward(inputs).tanh()
 
 
-def stack(rank, widths=WIDTHS, mesh=None, **arguments):
+def stack(rank, widths=WIDTHS, mesh=None, prepare=None, **arguments):
     """Each layer is a unit, and the root has no parameters of its own."""
     torch.manual_seed(0)
     model = nn.Sequential(*map(Layer, widths, widths[1:])).to(rank.device)
+    for layer in model if prepare else ():
+        prepare(layer)
     mesh = mesh or mesh_of(rank)
     for module in (*model, model):
         fully_shard(module, mesh=mesh, **arguments)
     return model
+
+
+def run_in_order(model, order):
+    model.forward = lambda inputs: functools.reduce(lambda x, i: model[i](x), order, inputs)
 
 
 def batch(rank, model, seed=0):
@@ -80,15 +87,16 @@ def check_against_unattached(rank, program):
     return activity
 
 
-def usual_calls(gathers="direct", steps=STEPS):
+def usual_calls(gathers, steps=STEPS):
     return {
         ("all_gather", gathers): 2 * LAYERS * steps,
         ("reduce_scatter", "staged"): LAYERS * steps,
     }
 
 
-def assert_all_direct(activity):
-    assert set(activity.calls) == {("all_gather", "direct"), ("reduce_scatter", "staged")}
+def assert_usual_paths(rank, activity):
+    expected = {("all_gather", rank.adapter_gathers), ("reduce_scatter", "staged")}
+    assert set(activity.calls) == expected, activity.calls
     assert not activity.fallbacks, activity.fallbacks
 
 

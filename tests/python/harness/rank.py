@@ -52,6 +52,11 @@ class Rank:
         return self.device.type == "cuda"
 
     @property
+    def adapter_gathers(self):
+        """The path of the FSDP2 adapter's all-gathers. Only the host's parameters are symmetric."""
+        return "staged" if self.on_cuda else "direct"
+
+    @property
     def process_group(self):
         return self.group or dist.group.WORLD
 

@@ -209,8 +209,11 @@ def check_training(rank, recipe, on_stock=None):
     return ours.activity.calls
 
 
-def fsdp2_calls(recipe, gather="direct", scatter="staged", units=UNITS, reducing_units=None):
-    """The calls of FSDP2's training, by (op, path). By default only the root stays unsharded."""
+def fsdp2_calls(recipe, gather=None, scatter="staged", units=UNITS, reducing_units=None):
+    """The calls of FSDP2's training, by (op, path). By default only the root stays unsharded.
+
+    For `assert_calls`, the path None is that of the adapter's gathers on the rank's device.
+    """
     again = {None: units - 1, False: 0}.get(recipe.reshard_after_forward, units)
     reductions = STEPS * (1 if recipe.no_sync else recipe.microbatches)
     return {
@@ -220,6 +223,7 @@ def fsdp2_calls(recipe, gather="direct", scatter="staged", units=UNITS, reducing
 
 
 def assert_calls(rank, calls, expected, all_reduces=0):
+    expected = {(op, path or rank.adapter_gathers): n for (op, path), n in expected.items()}
     if all_reduces:
         expected = expected | {("all_reduce", rank.path_of("all_reduce")): all_reduces}
     assert calls == expected, f"expected calls {expected}, reported {dict(calls)}"

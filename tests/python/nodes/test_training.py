@@ -60,7 +60,7 @@ def check_hybrid(rank, shards):
     row = rank.within(None, [r for r in ranks if r // shards == rank.index // shards])
     column = rank.within(None, [r for r in ranks if r % shards == rank.index % shards])
     scatter, reduce = row.via("staged").path_of("reduce_scatter"), column.via("staged")
-    expected = Counter(fsdp2_calls(recipe, "direct" if scatter == "staged" else scatter, scatter))
+    expected = Counter(fsdp2_calls(recipe, None if scatter == "staged" else scatter, scatter))
     expected["all_reduce", reduce.path_of("all_reduce")] = UNITS * STEPS
     assert_calls(rank, train_and_compare(rank, recipe).calls, expected)
     return {path for _, path in expected}

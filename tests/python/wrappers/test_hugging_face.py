@@ -39,7 +39,7 @@ def test_accelerate_shards_by_name(rank):
     )
     handlers = [InitProcessGroupKwargs(backend="fsdp")]
     train_with(Accelerator(fsdp_plugin=plugin, kwargs_handlers=handlers), rank)
-    toy.assert_paths(fb.report(), all_gather="direct", reduce_scatter="staged")
+    toy.assert_paths(fb.report(), all_gather=rank.adapter_gathers, reduce_scatter="staged")
 
 
 @pytest.mark.both_devices
@@ -106,6 +106,6 @@ def test_trainer(rank, sharded):
     report = fb.report()
     if sharded:  # the Trainer's own gathers, of losses and weights, are from ordinary tensors
         toy.assert_paths(report, reduce_scatter="staged")
-        assert report["paths"]["all_gather"]["direct"]["calls"] >= toy.STEPS * 5
+        assert report["paths"]["all_gather"][rank.adapter_gathers]["calls"] >= toy.STEPS * 5
     else:
         toy.assert_paths(report, all_reduce=rank.path_of("all_reduce"))

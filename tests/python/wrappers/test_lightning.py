@@ -68,7 +68,7 @@ def test_fsdp2(rank):
 
     act_as_torchrun(rank)
     report = fit(rank, ModelParallelStrategy(rank.size, 1, process_group_backend="fsdp"))
-    toy.assert_paths(report, all_gather="direct", reduce_scatter="staged")
+    toy.assert_paths(report, all_gather=rank.adapter_gathers, reduce_scatter="staged")
 
 
 @pytest.mark.both_devices

@@ -82,7 +82,7 @@ def test_trains_as_on_nccl_with_half_the_bytes(rank):
         if dist.get_backend(group) != "fake"
         and "reduce_scatter" in (report := fb.report(group))["paths"]
     )
-    toy.assert_paths(report, all_gather="direct", reduce_scatter="staged")
+    toy.assert_paths(report, all_gather=rank.adapter_gathers, reduce_scatter="staged")
     in_bf16 = toy.STEPS * sum(shard.numel() for shard in shards) * 2
     # In later releases of torch, autograd makes the norms' gradients in fp32.
     norms = toy.STEPS * sum(shard.numel() for shard in shards if shard.dim() == 1) * 2
