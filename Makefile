@@ -24,7 +24,7 @@ export PATH := $(if $(OWN_TORCH),,$(BIN):)$(PATH)
 
 .PHONY: demo bench test test-python test-cuda test-cpp build-cpp test-full test-host-only lint format install
 .PHONY: clean chaos soak bench-host install-gpu test-gpu memcheck-gpu bench-gpu
-.PHONY: demo-cuda gpu-check bench-nodes test-install newest-venv
+.PHONY: demo-cuda gpu-check bench-nodes counts test-install newest-venv
 
 demo: install
 	$(BIN)/python -m fsdp_backend.demo
@@ -43,6 +43,9 @@ bench-host: install
 
 bench-nodes: install
 	$(BIN)/python benchmarks/nodes.py
+
+counts: install
+	tests/virtual_gpu/run $(BIN)/python benchmarks/counts.py $(COUNTS_ARGS)
 
 test: test-python test-cuda test-cpp
 

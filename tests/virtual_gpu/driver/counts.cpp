@@ -1,4 +1,4 @@
-// A device's counts, as JSON for virtual_gpu.py.
+// A device's counts and its streams' order, as JSON for virtual_gpu.py.
 #include <sstream>
 #include <utility>
 
@@ -53,4 +53,23 @@ extern "C" const char* vgpuCounts(int ordinal) {
 
 extern "C" void vgpuResetPeakMemory() {
   resetPeaks();
+}
+
+// Gives the stream an empty operation, and describes its vector clock. Valid as vgpuCounts().
+extern "C" const char* vgpuMark(CUstream handle) {
+  Stream& stream = streamOf(handle);
+  stream.enqueue({"", Engine::Frontend, [](Execution&) {}});
+  const Clock clock = stream.clock();
+  std::ostringstream json;
+  json << "{\"stream\":" << stream.number() << ",\"clock\":[";
+  for (size_t other = 0; other < clock.size(); ++other) {
+    json << (other > 0 ? "," : "") << clock[other];
+  }
+  json << "]}";
+  thread_local std::string text;
+  return (text = json.str()).c_str();
+}
+
+extern "C" void vgpuSetBehind(int behind) {
+  Process::get().host.behindSince = behind != 0 ? Time::clock::now() : Time::max();
 }

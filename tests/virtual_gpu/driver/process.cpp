@@ -15,6 +15,8 @@ thread_local cudaError_t lastError = cudaSuccess;
 thread_local int refusedCode = 0;
 thread_local std::array<char, 2048> refusedRule;
 thread_local std::array<char, 64> refusedOnce;
+// The names of this thread's calls, while vgpuBeginCalls() is in force.
+thread_local std::string* callNames = nullptr;
 
 std::vector<std::string> listIn(const char* text) {
   std::istringstream stream(text);
@@ -38,6 +40,7 @@ int call(const Body& body, const std::source_location& caller, bool ofDriver) {
     require(!inHostFunction, "a host function may not call CUDA", Error::NotPermitted);
     Process& process = Process::get();
     ++process.driverCalls;
+    if (callNames != nullptr) callNames->append(nameOf(caller)).push_back(' ');
     for (const std::string& name : process.refused) {
       require(name != nameOf(caller), "VGPU_REFUSE names it", Error::NotSupported);
     }
@@ -207,6 +210,17 @@ using namespace vgpu;
 
 extern "C" void vgpuRefuseOnce(const char* name) {
   snprintf(refusedOnce.data(), refusedOnce.size(), "%s", name);
+}
+
+extern "C" void vgpuBeginCalls() {
+  delete std::exchange(callNames, new std::string);
+}
+
+// Valid until this thread's next call of it.
+extern "C" const char* vgpuEndCalls() {
+  thread_local std::unique_ptr<std::string> names;
+  names.reset(std::exchange(callNames, nullptr));
+  return names ? names->c_str() : "";
 }
 
 cudaError_t cudaPeekAtLastError() {

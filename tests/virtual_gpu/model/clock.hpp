@@ -11,6 +11,8 @@ class Clock {
  public:
   uint64_t operator[](size_t stream) const { return stream < ticks_.size() ? ticks_[stream] : 0; }
 
+  size_t size() const { return ticks_.size(); }
+
   void tick(size_t stream) {
     if (stream >= ticks_.size()) ticks_.resize(stream + 1);
     ++ticks_[stream];

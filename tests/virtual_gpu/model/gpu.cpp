@@ -20,8 +20,8 @@ void Host::await(const Point& point) {
 
 bool Host::poll(const Point& point) {
   point.gpu->check();
-  const bool passed =
-      Time::clock::now() >= point.enqueued + point.gpu->settings.pollLag && point.marker->passed();
+  const bool passed = Time::clock::now() >= point.enqueued + point.gpu->settings.pollLag &&
+                      point.enqueued < behindSince.load() && point.marker->passed();
   const std::lock_guard lock(mutex_);
   if (!passed && !observed_.covers(point.clock)) return false;
   observed_.join(point.clock);

@@ -34,6 +34,9 @@ class Host {
   // All that any thread has seen to be finished.
   Clock observed();
 
+  // Polls find work unfinished that was enqueued after this time, as on a GPU far behind its host.
+  std::atomic<Time> behindSince{Time::max()};
+
  private:
   friend class Capture;
   friend class Event;

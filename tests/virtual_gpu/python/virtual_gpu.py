@@ -103,6 +103,48 @@ def counting():
     change.driver_calls -= 1  # the wait above
 
 
+@contextlib.contextmanager
+def driver_calls():
+    """This thread's CUDA calls in the block, by name, filled in when it ends."""
+    driver, calls = ctypes.CDLL("libcuda.so.1"), Counter()
+    driver.vgpuEndCalls.restype = ctypes.c_char_p
+    driver.vgpuBeginCalls()
+    try:
+        yield calls
+    finally:
+        calls.update(driver.vgpuEndCalls().decode().split())
+
+
+@dataclass
+class Mark:
+    """A place in a stream's work."""
+
+    stream: int
+    clock: list  # for each stream, how many of its operations come before this place
+
+    def follows(self, other):
+        """Whether stream order, an event or a wait of the host puts it after the other."""
+        stream = other.stream
+        return stream < len(self.clock) and self.clock[stream] >= other.clock[stream]
+
+
+def mark(stream):
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.vgpuMark.restype = ctypes.c_char_p
+    return Mark(**json.loads(driver.vgpuMark(ctypes.c_void_p(stream.cuda_stream))))
+
+
+@contextlib.contextmanager
+def behind_the_host():
+    """In the block, no poll finds the block's work finished. So only waits give it an order."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.vgpuSetBehind(1)
+    try:
+        yield
+    finally:
+        driver.vgpuSetBehind(0)
+
+
 def refuse_once(name):
     """This thread's next CUDA call of that name fails as not supported."""
     ctypes.CDLL("libcuda.so.1").vgpuRefuseOnce(name.encode())
