@@ -57,6 +57,8 @@ int64_t agree(c10d::Backend& gloo, const Settings& settings) {
       {"staging_size", settings.stagingSize},
       {"pool_limit", settings.poolLimit},
       {"sm_limit", settings.smLimit},
+      {"small_call_size", settings.smallCallSize},
+      {"copy_engine_size", settings.copyEngineSize},
       {"strict", settings.strict},
       {"path", static_cast<int64_t>(settings.path)},
       {"attach", settings.attach},

@@ -91,7 +91,7 @@ class HostEngine final : public Engine {
   Outcome runCall(const Call& call) { return network_ ? network_->run(call) : channel().run(call); }
 
   std::string testChannel() override {
-    return selfTest(device_, group_.rank, group_.size, kSelfTestElements,
+    return selfTest(device_, group_.rank, group_.size, kSelfTestElements, /*rows=*/1,
                     [&](const Call& call) { runCall(call); });
   }
 

@@ -47,6 +47,12 @@ Engine& ProcessGroupFSDP::engineFor(at::Device device) {
   return *cudaEngine_;
 }
 
+void ProcessGroupFSDP::shareStaging(ProcessGroupFSDP& other, at::Device device) {
+  if (!device.is_cuda()) return;
+  static_cast<CudaEngine&>(engineFor(device))
+      .shareStaging(static_cast<CudaEngine&>(other.engineFor(device)));
+}
+
 CudaEngine* ProcessGroupFSDP::cudaEngineIfAny() {
   const std::lock_guard lock(mutex_);
   return cudaEngine_.get();

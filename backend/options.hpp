@@ -15,6 +15,8 @@ struct Settings {
   int64_t stagingSize = 0;  // zero: the device's default
   int64_t poolLimit = int64_t{4} << 30;
   int smLimit = 16;
+  int64_t smallCallSize = int64_t{64} << 10;
+  int64_t copyEngineSize = -1;  // negative: the default, which depends on the hardware queues
   bool strict = false;
   PathChoice path = PathChoice::Auto;
   bool attach = true;

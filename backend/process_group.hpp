@@ -26,6 +26,8 @@ class ProcessGroupFSDP final : public c10d::Backend {
               c10::function_ref<void(Request&)> describe);
   at::Tensor empty(at::IntArrayRef sizes, const at::TensorOptions& options);
   void registerTensors(Tensors tensors);
+  // See CudaEngine::shareStaging. It does nothing for the CPU.
+  void shareStaging(ProcessGroupFSDP& other, at::Device device);
   const Report& report();
   Group& group() { return group_; }
   activations::Keepers& activations() {

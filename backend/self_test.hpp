@@ -8,7 +8,8 @@
 namespace fsdp {
 
 // Collective. `run` takes one call through the channel. Returns what was wrong; empty if nothing.
-std::string selfTest(at::Device device, int rank, int ranks, int64_t shardElements,
+// A shard has `rows` of `shardElements`, so with several rows the slices are strided.
+std::string selfTest(at::Device device, int rank, int ranks, int64_t shardElements, int64_t rows,
                      const std::function<void(const Call&)>& run);
 
 }  // namespace fsdp

@@ -2,8 +2,8 @@
 add_library(fsdp_coalescing STATIC
   all_gather.cpp all_reduce.cpp all_to_all.cpp channel.cpp description.cpp offer.cpp plan.cpp
   reduce_scatter.cpp schedule.cpp splits.cpp
-  cuda/channel.cpp cuda/copy_engines.cpp cuda/graphs.cpp cuda/parts.cpp cuda/tables.cpp
-  cuda/watchdog.cpp
+  cuda/channel.cpp cuda/copy_engines.cpp cuda/graphs.cpp cuda/parts.cpp cuda/staging.cpp
+  cuda/tables.cpp cuda/watchdog.cpp cuda/forms.cpp
   health/attendance.cpp health/health.cpp health/inquiry.cpp health/roll_call.cpp
   host/channel.cpp host/mover.cpp host/reduce.cpp host/reduce_avx2.cpp host/reduce_avx512.cpp
   network/device_network.cpp network/host_network.cpp network/legs.cpp network/rail.cpp)

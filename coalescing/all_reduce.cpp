@@ -29,7 +29,7 @@ void scheduleDirect(ScheduleBuilder& builder) {
 // also that the rank has read its peers' cells of that round and their sums of the round before.
 void schedulePipelined(ScheduleBuilder& builder) {
   const int self = builder.rank();
-  const auto rounds = cutIntoCells(builder);
+  const auto rounds = builder.cut(builder.cellBytes(), Collective::AllReduce);
   const auto sums = [&](const Piece& piece, size_t round, int on) {
     return builder.staging(piece, round, on, on, builder.segmentOf(piece).fullType);
   };
@@ -93,8 +93,7 @@ Schedule scheduleAllReduce(const Topology& topology, std::span<const Segment> se
   }
   if (bytes > 0 && bytes <= kOneStepAllReduceBytes) {
     ScheduleBuilder oneStep(topology, unsplit);
-    const auto rounds =
-        oneStep.cut(oneStep.slotBytes(), [](const Segment& segment) { return segment.fullType; });
+    const auto rounds = oneStep.cut(oneStep.slotBytes(), Collective::AllReduce);
     if (rounds.size() == 1) {
       scheduleOneStep(oneStep, rounds[0]);
       return oneStep.finish();

@@ -51,8 +51,12 @@ class Channel {
 };
 
 // A description's first line.
+inline std::string titleOf(const std::string& description) {
+  return description.substr(0, description.find('\n'));
+}
+
 inline std::string titleOf(const Plan& plan) {
-  return plan.description.substr(0, plan.description.find('\n'));
+  return titleOf(plan.description);
 }
 
 }  // namespace fsdp

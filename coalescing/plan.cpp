@@ -32,6 +32,11 @@ Schedule schedule(const Topology& topology, Collective collective,
   ScheduleBuilder builder(topology, segments);
   if (collective == Collective::ReduceScatter) scheduleReduceScatter(builder, route);
   if (collective == Collective::AllGather) scheduleAllGather(builder, route);
+  if (topology.staging == StagingKind::Packets && stagedBytes(collective, segments) == 0) {
+    // The headers still travel.
+    builder.signal(Flag::Ready, 1);
+    builder.wait(Flag::Ready, 1);
+  }
   return builder.finish();
 }
 
@@ -60,7 +65,8 @@ std::vector<Batch> cutIntoBatches(const std::vector<Segment>& segments) {
 Plan::Plan(const Topology& topology, const CallShape& shape)
     : description(describe(shape)),
       fingerprint(std::hash<std::string>{}(description)),
-      directRoutes(directRoutesOf(shape.collective)),
+      stagingBytes(topology.stagingBytes),
+      directRoutes(topology.staging == StagingKind::Packets ? 0 : directRoutesOf(shape.collective)),
       sharedBatches(std::make_shared<std::vector<Batch>>(cutIntoBatches(shape.segments))),
       batches(*sharedBatches) {
   for (const Segment& segment : shape.segments) {

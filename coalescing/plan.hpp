@@ -39,6 +39,7 @@ struct Plan {
 
   std::string description;  // of what ranks must agree on, which leaves out `inputTypes`
   uint64_t fingerprint;
+  size_t stagingBytes = 0;  // for which it was made
   Offers directRoutes = 0;
   std::vector<Buffer> buffers;
   uint64_t bytes = 0;  // of all buffers
@@ -51,6 +52,7 @@ class PlanCache {
  public:
   explicit PlanCache(const Topology& topology) : topology_(topology) {}
 
+  const Topology& topology() const { return topology_; }
   std::shared_ptr<const Plan> planFor(const CallShape& shape);
 
  private:

@@ -2,13 +2,6 @@
 
 namespace fsdp {
 
-// All ranks must cut the same rounds, so a mixed segment gets room for its widest type.
-std::vector<Round> cutIntoCells(const ScheduleBuilder& builder) {
-  return builder.cut(builder.cellBytes(), [](const Segment& segment) {
-    return segment.mixed ? segment.shardType : segment.fullType;
-  });
-}
-
 // Each peer's slice goes into our cell of its staging.
 void pushSlices(ScheduleBuilder& builder, const Round& pieces, size_t round) {
   const int self = builder.rank();
@@ -44,7 +37,8 @@ void scheduleReduceScatter(ScheduleBuilder& builder, Route route) {
     releaseBuffers(builder);
     return;
   }
-  const auto rounds = cutIntoCells(builder);
+  builder.fitSlots(Collective::ReduceScatter, builder.size());
+  const auto rounds = builder.cut(builder.cellBytes(), Collective::ReduceScatter);
   pipeline(
       builder, rounds.size(), [&](size_t round) { pushSlices(builder, rounds[round], round); },
       [&](size_t round) {

@@ -8,7 +8,6 @@ namespace fsdp {
 void scheduleReduceScatter(ScheduleBuilder& builder, Route route);
 
 // The parts that all-reduce shares.
-std::vector<Round> cutIntoCells(const ScheduleBuilder& builder);
 void pushSlices(ScheduleBuilder& builder, const Round& pieces, size_t round);
 void reduceCells(ScheduleBuilder& builder, const Piece& piece, size_t round, Place to);
 void reduceFromPeers(ScheduleBuilder& builder);

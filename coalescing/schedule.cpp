@@ -6,8 +6,24 @@
 
 namespace fsdp {
 
+Scalar stagedType(Collective collective, const Segment& segment) {
+  if (collective == Collective::AllGather) return segment.gatheredType();
+  return segment.mixed ? segment.shardType : segment.fullType;
+}
+
+uint64_t stagedBytes(Collective collective, std::span<const Segment> segments) {
+  uint64_t bytes = 0;
+  for (const Segment& segment : segments) {
+    bytes +=
+        roundUp(segment.longestSlice() * sizeOf(stagedType(collective, segment)), kCellAlignment);
+  }
+  return bytes;
+}
+
 ScheduleBuilder::ScheduleBuilder(const Topology& topology, std::span<const Segment> segments)
-    : topology_(topology), segments_(segments) {
+    : topology_(topology),
+      segments_(segments),
+      slotBytes_(topology.stagingBytes / kStagingSlots / kCellAlignment * kCellAlignment) {
   uint32_t buffers = 0;
   for (const Segment& segment : segments) {
     firstBuffers_.push_back(buffers);
@@ -16,19 +32,26 @@ ScheduleBuilder::ScheduleBuilder(const Topology& topology, std::span<const Segme
   for (int step = 1; step < size(); ++step) peers_.push_back((rank() + step) % size());
 }
 
-size_t ScheduleBuilder::slotBytes() const {
-  return topology_.stagingBytes / kStagingSlots / kCellAlignment * kCellAlignment;
+void ScheduleBuilder::fitSlots(Collective collective, int cells) {
+  // More would hide little more, and each costs the host several driver calls.
+  constexpr uint64_t kEnoughRounds = 4;
+  const uint64_t bytes = stagedBytes(collective, segments_);
+  if (topology_.staging != StagingKind::Large || bytes == 0) return;
+  const auto rounds =
+      std::clamp<uint64_t>(bytes * size() / topology_.leastRoundBytes, 1, kEnoughRounds);
+  slotBytes_ = std::min(slotBytes_, cells * roundUp((bytes + rounds - 1) / rounds, kCellAlignment));
+  slots_ = topology_.stagingBytes / slotBytes_;
 }
 
 size_t ScheduleBuilder::cellBytes() const {
   return slotBytes() / size() / kCellAlignment * kCellAlignment;
 }
 
-std::vector<Round> ScheduleBuilder::cut(size_t bytes, Scalar (*typeOf)(const Segment&)) const {
+std::vector<Round> ScheduleBuilder::cut(size_t bytes, Collective collective) const {
   std::vector<Round> rounds;
   size_t filled = bytes;
   for (const Piece& all : whole()) {
-    const size_t scalarBytes = sizeOf(typeOf(segmentOf(all)));
+    const size_t scalarBytes = sizeOf(stagedType(collective, segmentOf(all)));
     for (uint64_t first = 0; first < all.count;) {
       if (filled == bytes) {
         rounds.emplace_back();
@@ -72,7 +95,7 @@ Place ScheduleBuilder::slice(const Piece& piece, int owner, int on) const {
 
 Place ScheduleBuilder::staging(const Piece& piece, size_t round, size_t cell, int on,
                                Scalar type) const {
-  return {round % kStagingSlots * slotBytes() + cell * cellBytes() + piece.cellOffset, kStaging,
+  return {round % slots_ * slotBytes() + cell * cellBytes() + piece.cellOffset, kStaging,
           static_cast<uint16_t>(on), type, false};
 }
 

@@ -17,11 +17,24 @@ struct Schedule {
   uint64_t bytesSent = 0;
 };
 
+// The host has only the first. A device chooses by the size of the call.
+enum class StagingKind : uint8_t {
+  TwoSlots,
+  // Its slots suit the call. Other groups may use it next, so peers are done with it when a call
+  // ends.
+  Large,
+  // One round, with no greeting before it. The signal carries the header and the data.
+  Packets,
+};
+
 // What all ranks of a group agree on, and which of them this is.
 struct Topology {
   int rank;
   int size;
   size_t stagingBytes;
+  StagingKind staging = StagingKind::TwoSlots;
+  // Of the full tensors, in large staging. A shorter round would not pay for its signals.
+  size_t leastRoundBytes = size_t{8} << 20;
 };
 
 constexpr int kStagingSlots = 2;
@@ -37,6 +50,12 @@ struct Piece {
 };
 using Round = std::vector<Piece>;
 
+// The type for which a segment has room in staging. It is the same on all ranks, so a mixed segment
+// has room for its widest.
+Scalar stagedType(Collective collective, const Segment& segment);
+// The room that one rank's slices take there.
+uint64_t stagedBytes(Collective collective, std::span<const Segment> segments);
+
 class ScheduleBuilder {
  public:
   ScheduleBuilder(const Topology& topology, std::span<const Segment> segments);
@@ -47,11 +66,16 @@ class ScheduleBuilder {
   // The other ranks, from the next one on, so that not all turn to the same peer at once.
   const std::vector<int>& peers() const { return peers_; }
 
-  size_t slotBytes() const;
+  StagingKind stagingKind() const { return topology_.staging; }
+  size_t slots() const { return slots_; }
+  size_t slotBytes() const { return slotBytes_; }
+  // In large staging, shrinks the slots until the call has a few rounds, so that one travels while
+  // the next is cast or the last is summed. A slot holds the slices of `cells` ranks.
+  void fitSlots(Collective collective, int cells);
   // The size of one of a slot's cells when it has one per rank.
   size_t cellBytes() const;
-  // Packs the segments into rounds of at most `bytes` a slice, in the type that `typeOf` gives.
-  std::vector<Round> cut(size_t bytes, Scalar (*typeOf)(const Segment&)) const;
+  // Packs the segments into rounds of at most `bytes` a slice.
+  std::vector<Round> cut(size_t bytes, Collective collective) const;
   Round whole() const;
   uint64_t countOf(const Piece& piece, int owner) const;
 
@@ -81,18 +105,20 @@ class ScheduleBuilder {
   std::span<const Segment> segments_;
   std::vector<uint32_t> firstBuffers_;
   std::vector<int> peers_;
+  size_t slots_ = kStagingSlots;
+  size_t slotBytes_;
   Lane lane_ = Lane::Receive;
   Schedule schedule_;
 };
 
-// Adds `rounds` rounds over the two staging slots. Sending runs a round ahead of receiving, and a
+// Adds `rounds` rounds over the staging slots. Sending runs a round ahead of receiving, and a
 // slot is filled again only when every peer is done with it.
 template <class Send, class Receive>
 void pipeline(ScheduleBuilder& builder, size_t rounds, Send send, Receive receive) {
   for (size_t round = 0; round <= rounds; ++round) {
     if (round < rounds) {
       builder.setLane(Lane::Send);
-      if (round >= kStagingSlots) builder.wait(Flag::Done, round - kStagingSlots + 1);
+      if (round >= builder.slots()) builder.wait(Flag::Done, round - builder.slots() + 1);
       send(round);
       builder.signal(Flag::Ready, round + 1);
     }
@@ -100,15 +126,15 @@ void pipeline(ScheduleBuilder& builder, size_t rounds, Send send, Receive receiv
       builder.setLane(Lane::Receive);
       builder.wait(Flag::Ready, round);
       receive(round - 1);
-      if (round - 1 + kStagingSlots < rounds) builder.signal(Flag::Done, round);
+      if (round - 1 + builder.slots() < rounds) builder.signal(Flag::Done, round);
     }
   }
 }
 
-// Ends a direct schedule: no rank gets its buffers back while a peer still reads them.
-inline void releaseBuffers(ScheduleBuilder& builder) {
-  builder.signal(Flag::Done, 1);
-  builder.wait(Flag::Done, 1);
+// Ends a schedule so that no rank gets its memory back while a peer still reads it.
+inline void releaseBuffers(ScheduleBuilder& builder, size_t rounds = 1) {
+  builder.signal(Flag::Done, rounds);
+  builder.wait(Flag::Done, rounds);
 }
 
 }  // namespace fsdp

@@ -106,6 +106,8 @@ void bindOptions(py::module_& module) {
       .def_readwrite("_staging_size", &Options::stagingSize)
       .def_readwrite("_pool_limit", &Options::poolLimit)
       .def_readwrite("_sm_limit", &Options::smLimit)
+      .def_readwrite("_small_call_size", &Options::smallCallSize)
+      .def_readwrite("_copy_engine_size", &Options::copyEngineSize)
       .def_readwrite("_strict", &Options::strict)
       .def_readwrite("_path", &Options::path)
       .def_readwrite("_attach", &Options::attach)
@@ -149,6 +151,7 @@ void bindGroup(py::module_& module) {
           WithoutGil())
       .def("get_error", &ProcessGroupFSDP::getError, WithoutGil())  // 2.11 has it on NCCL only
       .def("_register", &ProcessGroupFSDP::registerTensors, WithoutGil())
+      .def("_share_staging", &ProcessGroupFSDP::shareStaging, WithoutGil())
       .def("_count_fallback",
            [](ProcessGroupFSDP& backend, const std::string& op, const std::string& reason) {
              backend.group().report.countFallback(op, reason);

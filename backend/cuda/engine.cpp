@@ -16,11 +16,17 @@
 namespace fsdp {
 namespace {
 
-// At eight ranks a round then moves 28 MiB, beside which its signals cost little.
-constexpr size_t kDefaultStagingBytes = size_t{64} << 20;
+// Eight ranks then reduce a Llama-3-8B block in twelve rounds, each of six driver calls.
+constexpr size_t kDefaultStagingBytes = size_t{144} << 20;
 constexpr int64_t kKernelTestElements = 1001;
-// The driver may carry out a small copy by other means than a copy engine.
-constexpr int64_t kCopyEngineTestElements = (1 << 15) + 1001;
+// Of the full tensor. The driver may carry out a small copy by other means than a copy engine, but
+// this still fits the small staging.
+constexpr int64_t kCopyEngineTestElements = 1 << 18;
+// Enough that copy engines take them as one pitched copy.
+constexpr int64_t kStridedTestRows = 7;
+// By Form.
+constexpr std::array kFormIsNotUsed{
+    "the collective kernel is not used: ", "copy engines are not used: ", "packets are not used: "};
 constexpr const char* kFailed = "fsdp: the group has failed: ";
 
 bool endsProcessOnFailure() {
@@ -33,6 +39,7 @@ bool endsProcessOnFailure() {
 CudaEngine::CudaEngine(Group& group, BackendPtr nccl, at::Device device)
     : Engine(group, std::move(nccl), device, {kMaxDeviceRanks, kDefaultStagingBytes}),
       queue_(device, group.rank),
+      stagingArea_(std::make_shared<StagingArea>()),
       check_(group, device,
              [this](const std::string& failure) { return onCheckFailure(failure); }) {
   group.health->listen(this, [this](const std::string& failure) { onGroupFailure(failure); });
@@ -45,6 +52,17 @@ CudaEngine::~CudaEngine() {
 
 DeviceChannel& CudaEngine::channel() {
   return static_cast<DeviceChannel&>(*channel_);
+}
+
+void CudaEngine::shareStaging(CudaEngine& other) {
+  if (&other == this) return;
+  const std::scoped_lock locks(mutex_, other.mutex_);
+  if (closed_ || other.closed_) return;
+  if (!stagingArea_->exists()) {
+    stagingArea_ = other.stagingArea_;
+  } else if (!other.stagingArea_->exists()) {
+    other.stagingArea_ = stagingArea_;
+  }
 }
 
 WorkPtr CudaEngine::submit(Job job) {
@@ -143,7 +161,7 @@ Attendance::IsOver CudaEngine::endOfCall() {
 }
 
 std::optional<std::string> CudaEngine::whyNotNow() {
-  if (hasOnlyCopyEngines() && isBeingCaptured()) return channel().whyOnlyOneForm();
+  if (hasOnlyCopyEngines() && isBeingCaptured()) return channel().whyDisabled(Form::Kernel);
   if ((hasTriedToOpen() && !network_) || !isBeingCaptured()) return std::nullopt;
   // Replays would share the rail's slots with eager calls, and nothing would watch them there.
   if (network_) return "a CUDA graph is being captured, and the group spans nodes";
@@ -161,13 +179,22 @@ std::shared_ptr<Channel> CudaEngine::openChannel(Rendezvous& node,
   // ranks rely on that. It also puts us behind any delegated calls so far.
   meetInNccl();
 
-  node.allSucceed([&] {
+  const auto hardwareQueues = node.allSucceed([&] {
     gpuAt(device_.index());
     requireNoFabric();
-    return std::string();
+    return c10::utils::get_env("CUDA_DEVICE_MAX_CONNECTIONS").value_or("");
   });
   DeviceSettings deviceSettings{settings};
   deviceSettings.smLimit = group_.settings.smLimit;
+  deviceSettings.packetBytes = group_.settings.smallCallSize;
+  if (group_.settings.copyEngineSize >= 0) {
+    deviceSettings.copyEngineBytes = group_.settings.copyEngineSize;
+  } else if (std::ranges::count(hardwareQueues, "1") > 0) {
+    // A stream's wait would hold up the compute behind it in the one queue. A kernel does not.
+    deviceSettings.copyEngineBytes = SIZE_MAX;
+  }
+  deviceSettings.stagingArea = [this] { return stagingArea_; };
+  deviceSettings.onStagingGrown = [this](size_t bytes) { group_.report.stagingBytes += bytes; };
   deviceSettings.whyCutOff = [this] { return whyCutOff(); };
   deviceSettings.onFailure = [this](const std::string& message) { onFailure(message); };
   auto opened = DeviceChannel::open(node, poolOn(device_), memfdProvider(),
@@ -183,29 +210,41 @@ void CudaEngine::meetInNccl() {
 }
 
 void CudaEngine::runSelfTests() {
-  // Only the kernel runs in a group of one, and in a node's part of a call across nodes.
+  // Only the kernel runs in a group of one.
   if (network_ || group_.size == 1) return requireSelfTest();
-  const std::string kernelFault = faultOf(Form::Kernel);
-  const std::string copyFault = faultOf(Form::CopyEngines);
-  if (kernelFault.empty() && copyFault.empty()) return channel().restrictTo(std::nullopt);
-  if (!kernelFault.empty() && !copyFault.empty()) throw Unavailable(kernelFault);
-
-  const bool kernelWorks = kernelFault.empty();
-  const std::string reason = kernelWorks ? "copy engines are not used: " + copyFault
-                                         : "the collective kernel is not used: " + kernelFault;
-  if (group_.settings.strict || (!kernelWorks && group_.settings.path == PathChoice::Direct)) {
-    throw Unavailable(reason);
+  std::vector<std::pair<Form, std::string>> faults;
+  for (const Form form : {Form::Kernel, Form::CopyEngines, Form::Packets}) {
+    const bool lacksKernel = !faults.empty() && faults[0].first == Form::Kernel;
+    if (form == Form::Packets && (lacksKernel || group_.settings.smallCallSize == 0)) continue;
+    const std::string fault = faultOf(form);
+    if (fault.empty()) continue;
+    if (lacksKernel) throw Unavailable(faults[0].second);
+    faults.emplace_back(form, fault);
   }
-  channel().restrictTo(kernelWorks ? Form::Kernel : Form::CopyEngines, reason);
-  group_.report.countFallback("self_test", reason);
-  if (group_.rank == 0) {
-    TORCH_WARN("fsdp: in a group's CUDA collectives, ", reason);
+
+  useOnly(std::nullopt);
+  for (const auto& [form, fault] : faults) {
+    const std::string reason = kFormIsNotUsed[static_cast<size_t>(form)] + fault;
+    const bool forbidsDirect = form == Form::Kernel && group_.settings.path == PathChoice::Direct;
+    if (group_.settings.strict || forbidsDirect) throw Unavailable(reason);
+    channel().disable(form, reason);
+    group_.report.countFallback("self_test", reason);
+    if (group_.rank == 0) {
+      TORCH_WARN("fsdp: in a group's CUDA collectives, ", reason);
+    }
+  }
+}
+
+void CudaEngine::useOnly(std::optional<Form> only) {
+  for (const Form form : {Form::Kernel, Form::CopyEngines, Form::Packets}) {
+    const bool used = !only || form == only || (form == Form::Kernel && only == Form::Packets);
+    channel().disable(form, used ? "" : "another form is being tested");
   }
 }
 
 // The same on all ranks; empty if the form passes.
 std::string CudaEngine::faultOf(Form form) {
-  channel().restrictTo(form);
+  useOnly(form);
   try {
     requireSelfTest();
     return {};
@@ -219,11 +258,21 @@ std::string CudaEngine::faultOf(Form form) {
 
 std::string CudaEngine::testChannel() {
   if (network_) return testNetwork();
-  return testWith(hasOnlyCopyEngines() ? kCopyEngineTestElements : kKernelTestElements);
+  if (hasOnlyCopyEngines()) {
+    const int64_t elements = kCopyEngineTestElements / group_.size - 1;
+    // Both run, since the peers make both.
+    const std::string contiguous = testWith(elements);
+    const std::string strided = testWith(kKernelTestElements, kStridedTestRows);
+    return contiguous.empty() ? strided : contiguous;
+  }
+  if (!channel().whyDisabled(Form::Packets).empty()) return testWith(kKernelTestElements);
+  const int64_t mostInPackets =
+      group_.settings.smallCallSize / group_.size / int64_t{sizeof(float)};
+  return testWith(std::clamp<int64_t>(mostInPackets, 1, kKernelTestElements));
 }
 
-std::string CudaEngine::testWith(int64_t shardElements) {
-  return selfTest(device_, group_.rank, group_.size, shardElements, [&](const Call& call) {
+std::string CudaEngine::testWith(int64_t shardElements, int64_t rows) {
+  return selfTest(device_, group_.rank, group_.size, shardElements, rows, [&](const Call& call) {
     enqueue(call, [](const Outcome&) {});
     // PyTorch loads its kernels lazily, which may not get past one that waits for a peer.
     channel().drain();
@@ -232,21 +281,20 @@ std::string CudaEngine::testWith(int64_t shardElements) {
 }
 
 bool CudaEngine::hasOnlyCopyEngines() {
-  return channel_ && channel().onlyForm() == Form::CopyEngines;
+  return channel_ && !channel().whyDisabled(Form::Kernel).empty();
 }
 
 // It looks only at what all ranks' calls have in common.
 std::optional<std::string> CudaEngine::whyNotByCopyEngines(const Request& request) {
-  const auto isPlainCopy = [&](const Item& item) {
-    const bool widensOnArrival = request.collective == Collective::AllGather &&
-                                 item.shard.itemsize() < item.full[0].itemsize();
-    return !widensOnArrival && layoutOf(item, request.collective, group_.size).outer <= 1;
+  const auto widensOnArrival = [&](const Item& item) {
+    return request.collective == Collective::AllGather &&
+           item.shard.itemsize() < item.full[0].itemsize();
   };
   if (request.reduction() != Reduction::PremulSum &&
-      std::ranges::all_of(request.items, isPlainCopy)) {
+      std::ranges::none_of(request.items, widensOnArrival)) {
     return std::nullopt;
   }
-  return channel().whyOnlyOneForm();
+  return channel().whyDisabled(Form::Kernel);
 }
 
 void CudaEngine::enqueue(const Call& call, Finished finished) {
@@ -342,6 +390,7 @@ void CudaEngine::shutdown() {
   if (std::exchange(closed_, true)) return;
   check_.close();
   closeChannel();
+  stagingArea_.reset();
   if (ncclAborted_.valid()) ncclAborted_.wait();
   try {
     if (queue_.latest() && !rendezvous_.patience().aborted) {

@@ -13,6 +13,7 @@ namespace fsdp {
 class DeviceChannel;
 class DeviceNetwork;
 class NcclRail;
+class StagingArea;
 enum class Form : uint8_t;
 
 class CudaEngine final : public Engine {
@@ -25,6 +26,10 @@ class CudaEngine final : public Engine {
   std::shared_ptr<c10::Event> latest();
   // Whether calls may be under way that latest() does not cover. All ranks say the same.
   bool hasCallsBesideQueue();
+
+  // Gives both groups one large staging, unless each has its own already. Their large calls then
+  // run in the order of issue, which must be the same on all ranks.
+  void shareStaging(CudaEngine& other);
 
   WorkPtr delegate(Delegation delegation) override;
   // A call that NCCL orders by itself, and whose Work is NCCL's own.
@@ -44,11 +49,12 @@ class CudaEngine final : public Engine {
   size_t openNetwork() override;
   void closeNetwork() override;
   void runSelfTests() override;
+  void useOnly(std::optional<Form> only);
   std::string faultOf(Form form);
   bool hasOnlyCopyEngines();
   std::string testChannel() override;
   std::string testNetwork();
-  std::string testWith(int64_t shardElements);
+  std::string testWith(int64_t shardElements, int64_t rows = 1);
   void enqueue(const Call& call, Finished finished);
   void runOnChannel(const Call& call, Finished finished) override;
   size_t pair(const std::vector<PeerPools::Buffer>& buffers) override;
@@ -71,6 +77,7 @@ class CudaEngine final : public Engine {
 
   std::mutex mutex_;
   StreamQueue queue_;
+  std::shared_ptr<StagingArea> stagingArea_;
   // By peer, since a receive that is pending must hold up no other call.
   std::map<int, StreamQueue> receiveQueues_;
   bool closed_ = false;

@@ -24,6 +24,7 @@ class LoneDevice : public Device {
   uint64_t launches() const { return launches_; }
   void peersStopAfter(uint32_t calls) { lastSharedCall_ = ChannelSettings{}.firstCall + calls - 1; }
 
+  std::shared_ptr<void> makeCurrent() override { return gpu_->makeCurrent(); }
   int smCount() override { return gpu_->smCount(); }
   std::shared_ptr<void> makeStream() override { return streams_[1]; }
   std::unique_ptr<Event> makeEvent() override { return gpu_->makeEvent(); }
@@ -38,8 +39,8 @@ class LoneDevice : public Device {
   void upload(std::byte* to, const void* from, size_t bytes, StreamHandle stream) override {
     gpu_->upload(to, from, bytes, stream);
   }
-  void copy(std::byte* to, const std::byte* from, size_t bytes, StreamHandle stream) override {
-    gpu_->copy(to, from, bytes, stream);
+  void copy(std::span<const DeviceCopy> batch, StreamHandle stream) override {
+    gpu_->copy(batch, stream);
   }
 
   void perform(std::span<const MemoryOp> batch, StreamHandle stream) override {

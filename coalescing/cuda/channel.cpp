@@ -1,5 +1,6 @@
 #include "coalescing/cuda/channel.hpp"
 
+#include "coalescing/description.hpp"
 #include "symm_mem/error.hpp"
 
 namespace fsdp {
@@ -11,9 +12,9 @@ constexpr uint64_t kBytesPerBlock = 32 << 10;
 // A kernel outwaits the watchdog by this much, so that the failure is the one with a message.
 constexpr std::chrono::seconds kKernelExtraPatience{30};
 
-uint64_t mix(uint64_t hash, uint64_t value) {
-  constexpr uint64_t kOddAndIrregular = 0x9e3779b97f4a7c15;
-  return (hash ^ value) * kOddAndIrregular;
+ChannelSettings withSmallStaging(const DeviceSettings& settings) {
+  return {std::min(settings.stagingBytes, settings.smallStagingBytes), settings.policy,
+          settings.firstCall};
 }
 
 }  // namespace
@@ -35,18 +36,16 @@ std::unique_ptr<DeviceChannel> DeviceChannel::open(Rendezvous& rendezvous, Pool&
 
 DeviceChannel::DeviceChannel(Rendezvous& rendezvous, Pool& pool, Provider& hostMemory,
                              Device& device, const DeviceSettings& settings)
-    : Channel(rendezvous, pool, hostMemory, settings, kControls * sizeof(DeviceControl)),
+    : Channel(rendezvous, pool, hostMemory, withSmallStaging(settings),
+              DeviceStaging::controlBytes(rendezvous.size(), settings.packetBytes)),
       device_(device),
-      settings_(settings) {}
+      provider_(pool.provider()),
+      settings_(settings),
+      deviceStaging_(plans_, window_, staging_, settings.stagingBytes, settings.packetBytes) {}
 
 // Each block takes a whole SM.
 void DeviceChannel::setSmLimit(int limit) {
   settings_.smLimit = std::clamp(limit, 1, device_.smCount());
-}
-
-void DeviceChannel::restrictTo(std::optional<Form> form, std::string reason) {
-  onlyForm_ = form;
-  whyOnlyOneForm_ = std::move(reason);
 }
 
 void DeviceChannel::acquireDeviceResources() {
@@ -62,9 +61,13 @@ void DeviceChannel::acquireDeviceResources() {
     return cutOff.empty() ? whyStuck(what...) : cutOff;
   };
   hooks.numberOf = [this](int rank) { return rendezvous_.numberOf(rank); };
-  hooks.failed = settings_.onFailure;
+  hooks.failed = [this](const std::string& failure) {
+    deviceStaging_.spoilLarge();
+    settings_.onFailure(failure);
+  };
   hooks.openGates = [this](uint32_t call, uint64_t fingerprint) {
-    KernelArguments arguments = groupArguments(/*replayed=*/false);
+    KernelArguments arguments{};
+    deviceStaging_.locateControls(/*replayed=*/false, arguments);
     arguments.call = call;
     arguments.fingerprint = fingerprint;
     return openGates(arguments);
@@ -79,18 +82,16 @@ size_t DeviceChannel::pair(const std::vector<PeerPools::Buffer>& buffers) {
 }
 
 void DeviceChannel::enqueue(const Call& call, StreamHandle stream, Finished finished) {
-  const auto plan = plans_.planFor(call.shape);
-  Launch launch{call, plan, Offer(*plan, call, pools_, policy_), {}};
-  enforcePolicy(launch);
+  const auto current = device_.makeCurrent();
   try {
     const uint64_t id = device_.captureOf(stream);
-    if (id == 0) chooseForm(launch);
-    const bool overruled = overruleForm(launch);
-    auto report = [plan, overruled, finished = std::move(finished),
-                   reason = overruled ? whyOnlyOneForm_
-                                      : launch.offer.fallbackReason(pools_)](Route route) {
+    const Launch launch = prepare(call, stream, id);
+    const bool slower = !launch.whySlower.empty();
+    auto report = [plan = launch.plan, slower, finished = std::move(finished),
+                   reason = slower ? launch.whySlower
+                                   : launch.offer.fallbackReason(pools_)](Route route) {
       finished({route, plan->bytesSent(route),
-                overruled || route == Route::Staged ? reason : std::string()});
+                slower || route == Route::Staged ? reason : std::string()});
     };
     if (id != 0) {
       capture(launch, stream, id, std::move(report));
@@ -98,28 +99,26 @@ void DeviceChannel::enqueue(const Call& call, StreamHandle stream, Finished fini
       enqueueEagerly(launch, stream, std::move(report));
     }
   } catch (const Unavailable& error) {
-    failToEnqueue(*plan, error);
+    failToEnqueue(describe(call.shape), error);
     board_.throwIfFailed();
   }
 }
 
 void DeviceChannel::enqueueEagerly(const Launch& launch, StreamHandle stream,
                                    Graphs::Report report) {
-  const uint64_t pairing = launch.pairing;
-  KernelArguments arguments = groupArguments(/*replayed=*/false);
-  arguments.fingerprint = mix(launch.plan->fingerprint, pairing);
+  KernelArguments arguments = argumentsFor(launch, /*replayed=*/false);
 
   // Only a kernel that is offered a direct route knows which one ran.
-  const Route known = pairing != 0 ? Route::ViaOutputs : Route::Staged;
-  if (!launch.byCopyEngine && launch.offer.now != 0) {
+  const Route known = launch.pairing != 0 ? Route::ViaOutputs : Route::Staged;
+  if (launch.form == Form::Kernel && launch.offer.now != 0) {
     arguments.routeWord = routeWords_.get() + routeWordsUsed_++ % kRouteWords;
   }
   auto finished = [known, word = arguments.routeWord, report = std::move(report)] {
     report(word != nullptr ? static_cast<Route>(*word) : known);
   };
 
-  watch({launch.plan, nextCall_, arguments.fingerprint, pairing, launch.byCopyEngine,
-         /*replayed=*/false, std::move(finished), launch.call.splits},
+  watch({launch.plan, nextCall_, arguments.fingerprint, launch.pairing, /*replayed=*/false,
+         std::move(finished), launch.call.splits},
         stream, [&] { enqueueBatches(launch, arguments, stream); });
 }
 
@@ -131,8 +130,12 @@ void DeviceChannel::watch(Watched call, StreamHandle stream, const std::function
     enqueue();
     graphs_->leave(stream, 0);
     watchdog_->end(stream);
-  } catch (const Unavailable& error) {
-    failToEnqueue(*plan, error);
+  } catch (const GroupFailure& error) {
+    board_.fail(error.what());
+    endBrokenCall(stream);
+    throw;
+  } catch (const std::exception& error) {
+    failToEnqueue(plan->description, error);
     endBrokenCall(stream);
     throw;
   }
@@ -141,19 +144,26 @@ void DeviceChannel::watch(Watched call, StreamHandle stream, const std::function
 
 void DeviceChannel::enqueueBatches(const Launch& launch, KernelArguments& arguments,
                                    StreamHandle stream) {
-  for (const Batch& batch : launch.plan->batches) {
-    describeBatch(launch, batch, arguments);
-    arguments.call = nextCall_++;
-    if (launch.byCopyEngine) {
-      enqueueOnCopyEngines(launch, batch, arguments, stream);
-      continue;
+  withStaging(launch, stream, 0, [&] {
+    for (const Batch& batch : launch.plan->batches) {
+      describeBatch(launch, batch, arguments);
+      arguments.call = nextCall_++;
+      if (launch.form == Form::CopyEngines) {
+        enqueueOnCopyEngines(launch, batch, arguments, stream);
+        continue;
+      }
+      if (launch.offer.now != 0) {
+        arguments.peerWindows = tables_->peerWindows(pools_.filledRows(), stream);
+      }
+      std::ranges::copy(tables_->schedulesOf(launch.plan, batch, stream), arguments.schedules);
+      launchWholeBatch(launch, batch, arguments, stream);
     }
-    if (launch.offer.now != 0) {
-      arguments.peerWindows = tables_->peerWindows(pools_.filledRows(), stream);
-    }
-    std::ranges::copy(tables_->schedulesOf(launch.plan, batch, stream), arguments.schedules);
-    launchWholeBatch(launch, batch, arguments, stream);
-  }
+  });
+}
+
+void DeviceChannel::withStaging(const Launch& launch, StreamHandle stream, uint64_t capture,
+                                const std::function<void()>& enqueue) {
+  launch.usesLargeStaging() ? deviceStaging_.withLarge(stream, capture, enqueue) : enqueue();
 }
 
 // Always as kernels: a stream's wait would freeze the call's number in the graph.
@@ -161,8 +171,7 @@ void DeviceChannel::capture(const Launch& launch, StreamHandle stream, uint64_t 
                             Graphs::Report report) {
   board_.throwIfFailed();
   const Plan& plan = *launch.plan;
-  KernelArguments arguments = groupArguments(/*replayed=*/true);
-  arguments.fingerprint = plan.fingerprint;
+  KernelArguments arguments = argumentsFor(launch, /*replayed=*/true);
   std::vector<DeviceTables::Schedules> schedules;
   graphs_->prepare(watchdog_->latest(), [&](StreamHandle home) {
     if (launch.offer.now != 0) {
@@ -175,17 +184,19 @@ void DeviceChannel::capture(const Launch& launch, StreamHandle stream, uint64_t 
   graphs_->watch(launch.plan, launch.call.splits, std::move(report), arguments);
 
   graphs_->enter(stream, capture);
-  for (size_t index = 0; index < schedules.size(); ++index) {
-    describeBatch(launch, plan.batches[index], arguments);
-    std::ranges::copy(schedules[index], arguments.schedules);
-    launchWholeBatch(launch, plan.batches[index], arguments, stream);
-  }
+  withStaging(launch, stream, capture, [&] {
+    for (size_t index = 0; index < schedules.size(); ++index) {
+      describeBatch(launch, plan.batches[index], arguments);
+      std::ranges::copy(schedules[index], arguments.schedules);
+      launchWholeBatch(launch, plan.batches[index], arguments, stream);
+    }
+  });
   graphs_->leave(stream, capture);
 }
 
-void DeviceChannel::failToEnqueue(const Plan& plan, const std::exception& error) {
-  board_.fail(concat(rendezvous_.nameOf(topology_.rank), " could not enqueue ", titleOf(plan), ": ",
-                     error.what()));
+void DeviceChannel::failToEnqueue(const std::string& description, const std::exception& error) {
+  board_.fail(concat(rendezvous_.nameOf(topology_.rank), " could not enqueue ",
+                     titleOf(description), ": ", error.what()));
 }
 
 // So that the watchdog can tell when the part that was enqueued has left the streams.
@@ -198,66 +209,11 @@ void DeviceChannel::endBrokenCall(StreamHandle stream) {
   }
 }
 
-void DeviceChannel::enforcePolicy(const Launch& launch) const {
-  const Offer& offer = launch.offer;
-  if (offer.now != 0 || launch.plan->directRoutes == 0) return;
-  const std::string reason = offer.fallbackReason(pools_);
-  if (policy_ == RoutePolicy::Direct || (policy_ == RoutePolicy::NoFallback && !reason.empty())) {
-    throw CallRejected(
-        concat(titleOf(*launch.plan), " cannot take the direct path, which the option ",
-               policy_ == RoutePolicy::Direct ? "path" : "strict",
-               " demands: ", reason.empty() ? "the tensors are not symmetric" : reason));
-  }
-}
-
-// Copy engines need their addresses now, so they touch only staging and paired buffers.
-void DeviceChannel::chooseForm(Launch& launch) const {
-  const CallShape& shape = launch.call.shape;
-  if (!suitsCopyEngines(shape, topology_.size, settings_.copyEngineBytes)) return;
-  if (launch.offer.now == 0) {
-    const int cells = shape.collective == Collective::AllGather ? 1 : topology_.size;
-    const size_t longestTransfer = topology_.stagingBytes / kStagingSlots / cells;
-    launch.byCopyEngine =
-        longestTransfer >= settings_.copyEngineBytes && launch.call.factor.address == nullptr;
-    return;
-  }
-  if (shape.collective != Collective::AllGather) return;
-
-  std::vector<const PeerPools::Pairing*> pairings;
-  uint64_t name = 0;
-  for (const Segment& segment : shape.segments) {
-    pairings.push_back(nullptr);  // the shard, which peers do not read
-    for (size_t part = 1; part < segment.bufferCount(); ++part) {
-      const size_t buffer = pairings.size();
-      const uint64_t bytes = launch.plan->buffers[buffer].bytes;
-      pairings.push_back(pools_.pairingOf({launch.call.buffers[buffer], bytes}));
-      if (bytes == 0) continue;
-      if (pairings.back() == nullptr) return;
-      name = mix(name, pairings.back()->id);
-    }
-  }
-  launch.pairings = std::move(pairings);
-  launch.byCopyEngine = true;
-  launch.pairing = name | 1;
-}
-
-// Returns whether the chosen form is disabled, so that the other takes its place.
-bool DeviceChannel::overruleForm(Launch& launch) const {
-  if (!onlyForm_ || launch.byCopyEngine == (onlyForm_ == Form::CopyEngines)) return false;
-  launch.byCopyEngine = !launch.byCopyEngine;
-  launch.pairings.clear();
-  launch.pairing = 0;
-  return true;
-}
-
-KernelArguments DeviceChannel::groupArguments(bool replayed) const {
+KernelArguments DeviceChannel::argumentsFor(const Launch& launch, bool replayed) const {
   KernelArguments arguments{};
-  arguments.rank = topology_.rank;
-  arguments.size = topology_.size;
-  for (int rank = 0; rank < topology_.size; ++rank) {
-    arguments.controls[rank] = reinterpret_cast<DeviceControl*>(window_.of(rank)) + replayed;
-  }
-  arguments.stagingOffset = staging_[0] - reinterpret_cast<std::byte*>(arguments.controls[0]);
+  deviceStaging_.locateControls(replayed, arguments);
+  deviceStaging_.locate(launch.staging, launch.call.shape, arguments);
+  arguments.fingerprint = launch.fingerprint();
   return arguments;
 }
 
@@ -282,9 +238,7 @@ void DeviceChannel::enqueueOnCopyEngines(const Launch& launch, const Batch& batc
   const Schedule& schedule = batch.on(route);
   // Uploaded before the lanes part, so that both see it.
   const Step* steps =
-      needsKernel(arguments, schedule.steps)
-          ? tables_->schedulesOf(launch.plan, batch, stream)[static_cast<size_t>(route)].steps
-          : nullptr;
+      tables_->schedulesOf(launch.plan, batch, stream)[static_cast<size_t>(route)].steps;
   const auto pairedBuffer = [&](uint32_t buffer, int rank) {
     return launch.pairings[batch.firstBuffer + buffer]->byRank[rank];
   };
@@ -293,7 +247,8 @@ void DeviceChannel::enqueueOnCopyEngines(const Launch& launch, const Batch& batc
     device_.launch(arguments, blocksFor(std::span(schedule.steps).subspan(first, end - first)),
                    lane);
   };
-  copyEngines_->enqueue({arguments, schedule, pairedBuffer, launchMoves}, stream);
+  watchdog_->addGates(arguments.call, arguments.fingerprint);
+  copyEngines_->enqueue({arguments, schedule.steps, steps, pairedBuffer, launchMoves}, stream);
 }
 
 void DeviceChannel::launchWholeBatch(const Launch& launch, const Batch& batch,
@@ -309,7 +264,8 @@ void DeviceChannel::launchWholeBatch(const Launch& launch, const Batch& batch,
     std::copy_n(launch.offer.locations.data() + batch.firstBuffer, batch.bufferCount,
                 arguments.locations);
   }
-  device_.launch(arguments, blocksFor(batch.on(Route::Staged).steps), stream);
+  const bool inPackets = launch.form == Form::Packets;
+  device_.launch(arguments, inPackets ? 1 : blocksFor(batch.on(Route::Staged).steps), stream);
 }
 
 void DeviceChannel::boundWaits(KernelArguments& arguments) const {

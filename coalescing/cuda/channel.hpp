@@ -1,21 +1,31 @@
-// The CUDA executor: enqueues a group's collectives on streams, and never waits for a peer's host.
+// The CUDA executor: enqueues a group's collectives on streams, without waiting for a peer's host.
 // Any thread may call drain(), and one at a time the rest.
 #pragma once
 
 #include "coalescing/channel.hpp"
 #include "coalescing/cuda/copy_engines.hpp"
+#include "coalescing/cuda/staging.hpp"
 #include "coalescing/cuda/tables.hpp"
 #include "coalescing/cuda/watchdog.hpp"
 
 namespace fsdp {
 
-// The two ways to run a call. See kernel.hpp and copy_engines.hpp.
-enum class Form : uint8_t { Kernel, CopyEngines };
+// The ways to run a call. See kernel.hpp, copy_engines.hpp and packets.hpp.
+enum class Form : uint8_t { Kernel, CopyEngines, Packets };
+constexpr size_t kFormCount = 3;
 
 struct DeviceSettings : ChannelSettings {
   int smLimit = 16;
-  // The host takes about 5 us to enqueue a copy, a quarter of what this much takes on NVLink.
-  size_t copyEngineBytes = size_t{8} << 20;
+  // `stagingBytes` is for the large staging. With these defaults the rest is one page of 2 MiB.
+  size_t smallStagingBytes = size_t{1280} << 10;
+  // Of a call's full tensors: the least for copy engines, and the most for packets.
+  size_t copyEngineBytes = kCopyEngineBytes;
+  size_t packetBytes = size_t{64} << 10;
+  // These two run at the first large call. The second takes the bytes that it had to allocate.
+  std::function<std::shared_ptr<StagingArea>()> stagingArea = [] {
+    return std::make_shared<StagingArea>();
+  };
+  std::function<void(size_t)> onStagingGrown = [](size_t) {};
   // Why the other nodes are out of reach, if they are. The watchdog asks while a call is
   // unfinished.
   std::function<std::string()> whyCutOff = [] { return std::string(); };
@@ -35,6 +45,7 @@ class DeviceChannel : public Channel {
   // The call runs after the channel's earlier ones, whichever streams they were on. `finished` runs
   // later, on any thread, if it succeeds. Throws GroupFailure after a failure, and CallRejected,
   // with nothing enqueued, if this rank's buffers break the route policy.
+  // The first large call waits for the peers' hosts, to make its staging.
   // In a graph capture the caller orders that capture's calls, and `finished` runs only once.
   void enqueue(const Call& call, StreamHandle stream, Finished finished);
   // The same for a call that `addParts` puts together, from the four below and from work of its
@@ -42,7 +53,7 @@ class DeviceChannel : public Channel {
   // If either function throws Unavailable, the group fails. Not in a graph capture.
   void enqueueInParts(const Call& announcement, StreamHandle stream, std::function<void()> finished,
                       const std::function<void()>& addParts);
-  // A collective of the channel's ranks, always as kernels.
+  // A collective of the channel's ranks. It has the large staging only if that is there.
   void addPart(const Call& call, StreamHandle stream);
   // A call as a group of one rank would run it: a cast, with any arithmetic.
   void addOwnPart(const Call& call, StreamHandle stream);
@@ -51,42 +62,62 @@ class DeviceChannel : public Channel {
   void addVote(uint64_t* ballot, uint64_t value, StreamHandle stream);
   void addCheck(uint64_t* ballot, uint64_t value, StreamHandle stream);
 
+  // Collective. Makes the large staging if `call` would, as enqueue() does.
+  void reserveStaging(const Call& call, StreamHandle stream);
+  // The size that the large staging has, or would have.
+  size_t stagingLimit() const { return settings_.stagingBytes; }
+
   // See PeerPools::pair.
   size_t pair(const std::vector<PeerPools::Buffer>& buffers);
   void drain() { watchdog_->drain(); }
   // Between calls.
   void setSmLimit(int limit);
-  // Between calls, and on all ranks alike. Calls that the other form would have run report
-  // `reason`. Copy engines alone cannot run a captured call, one with splits or with a factor in
-  // memory, or one whose transfers are not plain copies.
-  void restrictTo(std::optional<Form> form, std::string reason = {});
-  std::optional<Form> onlyForm() const { return onlyForm_; }
-  const std::string& whyOnlyOneForm() const { return whyOnlyOneForm_; }
+  // Between calls, and on all ranks alike. Calls that the form would have run report `reason`; an
+  // empty one enables it again. The kernel can run every call, and packets need it. Copy engines
+  // alone cannot run a captured call, one with splits or with a factor in memory, or one that
+  // widens on arrival.
+  void disable(Form form, std::string reason) {
+    whyDisabled_[static_cast<size_t>(form)] = std::move(reason);
+  }
+  const std::string& whyDisabled(Form form) const {
+    return whyDisabled_[static_cast<size_t>(form)];
+  }
 
  private:
   // A call on its way to the device.
   struct Launch {
+    bool usesLargeStaging() const { return staging == StagingKind::Large && pairing == 0; }
+    uint64_t fingerprint() const;
+
     const Call& call;
     std::shared_ptr<const Plan> plan;
     Offer offer;
-    std::vector<const PeerPools::Pairing*> pairings;  // by buffer; empty unless it relies on them
-    uint64_t pairing = 0;                             // names them; zero if there are none
-    bool byCopyEngine = false;
+    StagingKind staging = StagingKind::TwoSlots;
+    Form form = Form::Kernel;
+    std::vector<const PeerPools::Pairing*> pairings{};  // by buffer; empty unless it relies on them
+    uint64_t pairing = 0;                               // names them; zero if there are none
+    std::string whySlower{};                            // than it would be if nothing had failed
   };
 
   DeviceChannel(Rendezvous& rendezvous, Pool& pool, Provider& hostMemory, Device& device,
                 const DeviceSettings& settings);
   void acquireDeviceResources();
 
+  // See forms.cpp.
+  Launch prepare(const Call& call, StreamHandle stream, uint64_t capture);
+  Launch choose(const Call& call, bool captured, bool withLargeStaging);
+  void preferCopyEngines(Launch& launch) const;
   void enforcePolicy(const Launch& launch) const;
-  void chooseForm(Launch& launch) const;
-  bool overruleForm(Launch& launch) const;
+  void growStaging(const Launch& launch, StreamHandle stream, uint64_t capture);
+
   void enqueueEagerly(const Launch& launch, StreamHandle stream, Graphs::Report report);
   void watch(Watched call, StreamHandle stream, const std::function<void()>& enqueue);
   void enqueueBatches(const Launch& launch, KernelArguments& arguments, StreamHandle stream);
+  void withStaging(const Launch& launch, StreamHandle stream, uint64_t capture,
+                   const std::function<void()>& enqueue);
   void capture(const Launch& launch, StreamHandle stream, uint64_t capture, Graphs::Report report);
-  void failToEnqueue(const Plan& plan, const std::exception& error);
-  KernelArguments groupArguments(bool replayed) const;
+  void failToEnqueue(const std::string& description, const std::exception& error);
+  KernelArguments argumentsFor(const Launch& launch, bool replayed) const;
   KernelArguments ballotArguments(uint64_t* ballot, uint64_t value) const;
   static void describeBatch(const Launch& launch, const Batch& batch, KernelArguments& arguments);
   void enqueueOnCopyEngines(const Launch& launch, const Batch& batch, KernelArguments& arguments,
@@ -98,9 +129,12 @@ class DeviceChannel : public Channel {
   int blocksFor(std::span<const Step> steps) const;
 
   Device& device_;
+  Provider& provider_;
   DeviceSettings settings_;
-  std::optional<Form> onlyForm_;
-  std::string whyOnlyOneForm_;
+  DeviceStaging deviceStaging_;
+  uint64_t callsWithoutLargeStaging_ = 0;
+  std::string whyNoLargeStaging_;
+  std::array<std::string, kFormCount> whyDisabled_;
   PlanCache ownPlans_{{.rank = 0, .size = 1, .stagingBytes = 0}};
   uint64_t routeWordsUsed_ = 0;
   std::shared_ptr<uint32_t> routeWords_;

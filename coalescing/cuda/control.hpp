@@ -33,9 +33,7 @@ struct GridCounters {
 // A rank has one for eager calls, which the host numbers, and one for replays from graphs.
 struct DeviceControl {
   Inbox inboxes[kHeaderSlots][kMaxDeviceRanks];
-  // What copy engines send to the peers' inboxes: a header, and by Lane the value of a flag.
-  Inbox outbox;
-  uint32_t signals[2];
+  Inbox outbox;  // the header that copy engines or packets take to the peers' inboxes
   Location locations[kHeaderSlots][kMaxBatchBuffers];  // of this rank's buffers
   GridCounters grid;
   uint64_t replays;
@@ -48,6 +46,16 @@ struct DeviceSchedule {
   const PeerRead* peerReads;
   uint32_t stepCount;
   uint32_t peerReadCount;
+};
+
+// See packets.hpp. A rank's slots are by the call's parity, and then by sender.
+struct PacketLayout {
+  static constexpr uint32_t kHeaderWords = sizeof(Inbox) / sizeof(uint32_t);
+
+  uint32_t offset;     // of a rank's slots, in bytes from its DeviceControl
+  uint32_t slotWords;  // a packet has one word
+  uint32_t words;      // for each peer, with the header; zero unless the call goes in packets
+  bool gathers;        // then all peers get the same
 };
 
 struct KernelArguments {
@@ -63,7 +71,7 @@ struct KernelArguments {
   uint32_t call;
   uint32_t bufferCount;
   uint64_t fingerprint;
-  uint64_t stagingOffset;
+  PacketLayout packets;
   uint64_t patienceNanoseconds;
   const uint32_t* abortWord;  // in host memory
   uint32_t* routeWord;        // in host memory: takes the route, for the report
@@ -84,6 +92,7 @@ struct KernelArguments {
   Factor factor;
   InputTypes inputTypes;
   DeviceControl* controls[kMaxDeviceRanks];
+  std::byte* staging[kMaxDeviceRanks];
   DeviceSchedule schedules[kRouteCount];
   std::byte* buffers[kMaxBatchBuffers];
   Location locations[kMaxBatchBuffers];

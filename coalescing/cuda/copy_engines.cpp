@@ -41,38 +41,60 @@ bool isLocalMove(const Step& step) {
 
 std::byte* addressOf(const CopyEngines::Batch& batch, const Place& place) {
   const KernelArguments& arguments = batch.arguments;
-  if (place.buffer == kStaging) {
-    return reinterpret_cast<std::byte*>(arguments.controls[place.rank]) + arguments.stagingOffset +
-           place.offset;
-  }
+  if (place.buffer == kStaging) return arguments.staging[place.rank] + place.offset;
   return (place.rank == arguments.rank ? arguments.buffers[place.buffer]
                                        : batch.pairedBuffer(place.buffer, place.rank)) +
          place.offset;
 }
 
+// A strided step may begin and end within a run.
+void addTransfers(const CopyEngines::Batch& batch, const Step& step, std::vector<DeviceCopy>& to) {
+  // Up to this many runs go as plain copies, and so do those too far apart for a pitch.
+  constexpr uint64_t kFewRows = 4;
+  constexpr uint64_t kLargestPitch = INT32_MAX;
+  const size_t width = sizeOf(step.to.type);
+  for (uint64_t index = 0; index < step.count;) {
+    const uint64_t run = step.contiguousFrom(index);
+    uint64_t rows = run == step.run ? (step.count - index) / run : 1;
+    if (rows <= kFewRows || step.stride * width > kLargestPitch) rows = 1;
+    const auto at = [&](const Place& place) {
+      return addressOf(batch, place) + (place.strided ? step.stridedIndex(index) : index) * width;
+    };
+    const auto pitch = [&](const Place& place) {
+      return (place.strided && rows > 1 ? step.stride : run) * width;
+    };
+    to.push_back({at(step.to), at(step.from), run * width, rows, pitch(step.to), pitch(step.from)});
+    index += rows * run;
+  }
+}
+
+// False if all the steps are copies onto themselves.
+bool needKernel(const CopyEngines::Batch& batch, std::span<const Step> localMoves) {
+  return std::ranges::any_of(localMoves, [&](const Step& step) {
+    return step.kind == StepKind::Reduce || step.to.type != step.from.type ||
+           addressOf(batch, step.to) != addressOf(batch, step.from);
+  });
+}
+
 }  // namespace
 
 bool suitsCopyEngines(const CallShape& shape, int ranks, size_t leastBytes) {
-  size_t transfers = 0;
+  // A transfer must average this share of `leastBytes`: 64 KiB by default, or 256 bytes a run.
+  constexpr uint64_t kMostTransfers = 64;
+  constexpr uint64_t kRunsPerTransfer = 256;
+  uint64_t transfers = 0;
   uint64_t bytes = 0;
   for (const Segment& segment : shape.segments) {
+    if (segment.longestSlice() == 0) continue;
     const bool castsOnArrival =
         shape.collective == Collective::AllGather && segment.gatheredType() != segment.fullType;
-    if (segment.outer > 1 || !segment.slices.empty() || castsOnArrival) return false;
-    transfers += segment.longestSlice() > 0 ? 1 : 0;
+    if (castsOnArrival) return false;
+    const Slice slice = segment.slice(0);
+    transfers += 1 + slice.count / std::max<uint64_t>(slice.run, 1) / kRunsPerTransfer;
     bytes += segment.longestSlice() * sizeOf(segment.fullType);
   }
-  return ranks > 1 && transfers > 0 && bytes / transfers >= leastBytes;
-}
-
-bool needsKernel(const KernelArguments& arguments, std::span<const Step> steps) {
-  return std::ranges::any_of(steps, [&](const Step& step) {
-    if (!isLocalMove(step)) return false;
-    if (step.kind == StepKind::Reduce || step.to.buffer == kStaging) return true;
-    return step.to.type != step.from.type ||
-           arguments.buffers[step.to.buffer] + step.to.offset !=
-               arguments.buffers[step.from.buffer] + step.from.offset;
-  });
+  return ranks > 1 && transfers > 0 && bytes * ranks >= leastBytes &&
+         bytes / transfers >= std::min(leastBytes, kCopyEngineBytes) / kMostTransfers;
 }
 
 std::vector<MemoryOp> openGates(const KernelArguments& call) {
@@ -87,30 +109,54 @@ std::vector<MemoryOp> openGates(const KernelArguments& call) {
 CopyEngines::CopyEngines(Device& device)
     : device_(device), sendStream_(device.makeStream()), junction_(device.makeEvent()) {}
 
+// CUDA refuses batches of copies on the default stream.
 void CopyEngines::enqueue(const Batch& batch, StreamHandle stream) {
-  const std::span<const Step> steps = batch.schedule.steps;
+  if (!isDefaultStream(stream)) return enqueueLanes(batch, stream);
+  if (!receiveStream_) receiveStream_ = device_.makeStream();
+  order(stream, receiveStream_.get());
+  enqueueLanes(batch, receiveStream_.get());
+  order(receiveStream_.get(), stream);
+}
+
+void CopyEngines::enqueueLanes(const Batch& batch, StreamHandle stream) {
+  const std::span<const Step> steps = batch.steps;
   const bool forks = std::ranges::find(steps, Lane::Send, &Step::lane) != steps.end();
 
   greet(batch.arguments, stream);
   if (forks) order(stream, sendStream_.get());
+  std::vector<DeviceCopy> transfers;
   // In the schedule's order, which is also safe if both streams share one hardware queue.
   for (size_t next = 0; next < steps.size();) {
     const size_t first = next++;
     const Step& step = steps[first];
     StreamHandle lane = step.lane == Lane::Send ? sendStream_.get() : stream;
     if (isTransfer(step)) {
-      device_.copy(addressOf(batch, step.to), addressOf(batch, step.from),
-                   step.count * sizeOf(step.to.type), lane);
+      transfers.clear();
+      addTransfers(batch, step, transfers);
+      while (next < steps.size() && isTransfer(steps[next])) {
+        addTransfers(batch, steps[next++], transfers);
+      }
+      device_.copy(transfers, lane);
     } else if (step.moves()) {
       while (next < steps.size() && isLocalMove(steps[next])) ++next;
-      if (needsKernel(batch.arguments, steps.subspan(first, next - first))) {
+      if (needKernel(batch, steps.subspan(first, next - first)))
         batch.launchMoves(first, next, lane);
-      }
+    } else if (step.kind == StepKind::Signal) {
+      // The value is already on the device, in the step itself.
+      const size_t flag =
+          offsetof(Inbox, flags) + static_cast<size_t>(step.flag) * sizeof step.value;
+      sendToPeers(batch.arguments, &batch.stepsOnDevice[first].value, flag, sizeof step.value,
+                  lane);
     } else {
-      synchronize(batch.arguments, step, lane);
+      await(batch.arguments, step, lane);
     }
   }
-  if (forks) join(stream);
+  if (forks) order(sendStream_.get(), stream);
+}
+
+void CopyEngines::join(StreamHandle stream) {
+  order(sendStream_.get(), stream);
+  if (receiveStream_) order(receiveStream_.get(), stream);
 }
 
 void CopyEngines::order(StreamHandle first, StreamHandle then) {
@@ -138,15 +184,8 @@ void CopyEngines::greet(const KernelArguments& arguments, StreamHandle stream) {
   device_.perform(ops, stream);
 }
 
-void CopyEngines::synchronize(const KernelArguments& arguments, const Step& step,
-                              StreamHandle stream) {
+void CopyEngines::await(const KernelArguments& arguments, const Step& step, StreamHandle stream) {
   const auto flag = static_cast<size_t>(step.flag);
-  if (step.kind == StepKind::Signal) {
-    uint32_t& word = arguments.controls[arguments.rank]->signals[static_cast<size_t>(step.lane)];
-    device_.perform(std::array{MemoryOp{Kind::Release32, &word, step.value}}, stream);
-    sendToPeers(arguments, &word, offsetof(Inbox, flags) + flag * sizeof word, sizeof word, stream);
-    return;
-  }
   std::vector<MemoryOp> ops;
   forEachPeer(arguments, [&](int peer) {
     ops.push_back(
@@ -158,11 +197,12 @@ void CopyEngines::synchronize(const KernelArguments& arguments, const Step& step
 // From CUDA 13.1 a stream memory operation cannot write a peer's memory, but a copy can.
 void CopyEngines::sendToPeers(const KernelArguments& arguments, const void* from,
                               size_t inboxOffset, size_t bytes, StreamHandle stream) {
+  std::vector<DeviceCopy> transfers;
   forEachPeer(arguments, [&](int peer) {
-    device_.copy(
-        reinterpret_cast<std::byte*>(&inbox(arguments, peer, arguments.rank)) + inboxOffset,
-        static_cast<const std::byte*>(from), bytes, stream);
+    auto* to = reinterpret_cast<std::byte*>(&inbox(arguments, peer, arguments.rank));
+    transfers.push_back({to + inboxOffset, static_cast<const std::byte*>(from), bytes});
   });
+  device_.copy(transfers, stream);
 }
 
 }  // namespace fsdp

@@ -1,6 +1,6 @@
-// The form for large calls: copy engines move data and flags between GPUs, stream memory operations
-// wait, and kernels do only the local sums, casts and copies. No SM ever waits for a peer.
-// It belongs to a channel, and one thread at a time calls it.
+// The form for large calls: copy engines move data and flags between GPUs, in one batch for each
+// round. Stream memory operations wait, and kernels do only the local sums, casts and copies. No SM
+// ever waits for a peer. It belongs to a channel, and one thread at a time calls it.
 #pragma once
 
 #include <functional>
@@ -10,8 +10,12 @@
 
 namespace fsdp {
 
-// Whether every transfer of the call is a plain copy, and they average `leastBytes` or more.
-// For an all-gather the answer is the same on all ranks.
+// The default for `leastBytes` below. By estimate NVLink takes 10 us for it, which is about what
+// the signals of this form add.
+constexpr size_t kCopyEngineBytes = size_t{4} << 20;
+
+// Whether every transfer of the call is a plain copy, they are not too short for copy engines, and
+// the full tensors have `leastBytes`. For an all-gather the answer is the same on all ranks.
 bool suitsCopyEngines(const CallShape& shape, int ranks, size_t leastBytes);
 
 // Writes that let this rank's stream through every wait of a call, for after a failure.
@@ -21,7 +25,8 @@ class CopyEngines {
  public:
   struct Batch {
     const KernelArguments& arguments;
-    const Schedule& schedule;
+    std::span<const Step> steps;
+    const Step* stepsOnDevice;
     // A peer's buffer, which was paired with ours.
     std::function<std::byte*(uint32_t buffer, int rank)> pairedBuffer;
     // Launches a kernel for the steps [first, end), all of them local moves.
@@ -32,22 +37,21 @@ class CopyEngines {
 
   // The receiving lane runs on `stream`, and the sending lane beside it on a stream of ours.
   void enqueue(const Batch& batch, StreamHandle stream);
-  // Makes `stream` wait for the sending lane, as an enqueue() that does not throw has done.
-  void join(StreamHandle stream) { order(sendStream_.get(), stream); }
+  // Makes `stream` wait for our own, as an enqueue() that does not throw has done.
+  void join(StreamHandle stream);
 
  private:
+  void enqueueLanes(const Batch& batch, StreamHandle stream);
   void order(StreamHandle first, StreamHandle then);
   void greet(const KernelArguments& arguments, StreamHandle stream);
-  void synchronize(const KernelArguments& arguments, const Step& step, StreamHandle stream);
+  void await(const KernelArguments& arguments, const Step& step, StreamHandle stream);
   void sendToPeers(const KernelArguments& arguments, const void* from, size_t inboxOffset,
                    size_t bytes, StreamHandle stream);
 
   Device& device_;
   std::shared_ptr<void> sendStream_;
+  std::shared_ptr<void> receiveStream_;  // stands in for the default stream, from its first call
   std::unique_ptr<Event> junction_;
 };
-
-// Whether the schedule needs a kernel here: it does unless all its local moves are in place.
-bool needsKernel(const KernelArguments& arguments, std::span<const Step> steps);
 
 }  // namespace fsdp

@@ -11,6 +11,11 @@ namespace fsdp {
 
 using StreamHandle = void*;
 
+// CUDA's legacy stream has two handles.
+inline bool isDefaultStream(StreamHandle stream) {
+  return reinterpret_cast<uintptr_t>(stream) <= 1;
+}
+
 class Event {
  public:
   virtual ~Event() = default;
@@ -38,10 +43,22 @@ struct MemoryOp {
   uint64_t value;
 };
 
+// `rows` runs of `bytes`, each a pitch after the one before.
+struct DeviceCopy {
+  std::byte* to;
+  const std::byte* from;
+  size_t bytes;
+  size_t rows = 1;
+  size_t toPitch = 0;
+  size_t fromPitch = 0;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
 
+  // While this thread keeps the result, each of its calls below is a single one of the driver.
+  virtual std::shared_ptr<void> makeCurrent() { return nullptr; }
   virtual int smCount() = 0;
   // The pointer is the stream's handle.
   virtual std::shared_ptr<void> makeStream() = 0;
@@ -56,8 +73,8 @@ class Device {
 
   // From host memory that the caller may reuse on return. Multiples of eight bytes.
   virtual void upload(std::byte* to, const void* from, size_t bytes, StreamHandle stream) = 0;
-  // By copy engine.
-  virtual void copy(std::byte* to, const std::byte* from, size_t bytes, StreamHandle stream) = 0;
+  // By copy engines, in any order among themselves. Not on the default stream.
+  virtual void copy(std::span<const DeviceCopy> batch, StreamHandle stream) = 0;
   virtual void perform(std::span<const MemoryOp> batch, StreamHandle stream) = 0;
   virtual void launch(const KernelArguments& arguments, int blocks, StreamHandle stream) = 0;
 };

@@ -63,6 +63,63 @@ CUstreamBatchMemOpParams translate(const MemoryOp& op) {
   return native;
 }
 
+constexpr auto kInStreamOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
+// Asks the driver for copy engines, where it might use SMs.
+constexpr unsigned kBesideCompute = CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE;
+
+void copyContiguous(std::span<const DeviceCopy> batch, CUstream stream) {
+  std::vector<CUdeviceptr> to;
+  std::vector<CUdeviceptr> from;
+  std::vector<size_t> bytes;
+  for (const DeviceCopy& transfer : batch) {
+    to.push_back(devicePointer(transfer.to));
+    from.push_back(devicePointer(transfer.from));
+    bytes.push_back(transfer.bytes);
+  }
+  CUmemcpyAttributes attributes{};
+  attributes.srcAccessOrder = kInStreamOrder;
+  attributes.flags = kBesideCompute;
+  size_t first = 0;
+  size_t failed = 0;
+  FSDP_CU(cuMemcpyBatchAsync, to.data(), from.data(), bytes.data(), batch.size(), &attributes,
+          &first, 1, &failed, stream);
+}
+
+void copyPitched(std::span<const DeviceCopy> batch, CUstream stream) {
+  const auto operand = [](const std::byte* data, size_t pitch) {
+    CUmemcpy3DOperand result{};
+    result.type = CU_MEMCPY_OPERAND_TYPE_POINTER;
+    result.op.ptr.ptr = devicePointer(data);
+    result.op.ptr.rowLength = pitch;
+    return result;
+  };
+  std::vector<CUDA_MEMCPY3D_BATCH_OP> ops;
+  for (const DeviceCopy& transfer : batch) {
+    ops.push_back({operand(transfer.from, transfer.fromPitch),
+                   operand(transfer.to, transfer.toPitch),
+                   {transfer.bytes, transfer.rows, 1},
+                   kInStreamOrder,
+                   kBesideCompute});
+  }
+  size_t failed = 0;
+  FSDP_CU(cuMemcpy3DBatchAsync, ops.size(), ops.data(), &failed, 0, stream);
+}
+
+void copySingly(const DeviceCopy& transfer, CUstream stream) {
+  const CUdeviceptr to = devicePointer(transfer.to);
+  const CUdeviceptr from = devicePointer(transfer.from);
+  if (transfer.rows == 1) return FSDP_CU(cuMemcpyDtoDAsync, to, from, transfer.bytes, stream);
+  CUDA_MEMCPY2D copy{};  // NOLINT(bugprone-invalid-enum-default-initialization): set below
+  copy.srcMemoryType = copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+  copy.srcDevice = from;
+  copy.srcPitch = transfer.fromPitch;
+  copy.dstDevice = to;
+  copy.dstPitch = transfer.toPitch;
+  copy.WidthInBytes = transfer.bytes;
+  copy.Height = transfer.rows;
+  FSDP_CU(cuMemcpy2DAsync, &copy, stream);
+}
+
 class GpuDevice : public Device {
  public:
   explicit GpuDevice(int ordinal) : device_(ordinal) {
@@ -70,6 +127,7 @@ class GpuDevice : public Device {
     loadKernels();
   }
 
+  std::shared_ptr<void> makeCurrent() override { return std::make_shared<ContextScope>(device_); }
   int smCount() override { return device_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT); }
   std::shared_ptr<void> makeStream() override { return fsdp::makeStream(device_); }
   std::unique_ptr<Event> makeEvent() override { return std::make_unique<GpuEvent>(device_); }
@@ -112,9 +170,15 @@ class GpuDevice : public Device {
     launchUpload(to, from, bytes, native(stream));
   }
 
-  void copy(std::byte* to, const std::byte* from, size_t bytes, StreamHandle stream) override {
+  void copy(std::span<const DeviceCopy> batch, StreamHandle stream) override {
     const ContextScope scope(device_);
-    FSDP_CU(cuMemcpyDtoDAsync, devicePointer(to), devicePointer(from), bytes, native(stream));
+    if (driver().cuMemcpyBatchAsync == nullptr) {
+      for (const DeviceCopy& transfer : batch) copySingly(transfer, native(stream));
+    } else if (std::ranges::max(batch, {}, &DeviceCopy::rows).rows == 1) {
+      copyContiguous(batch, native(stream));
+    } else {
+      copyPitched(batch, native(stream));
+    }
   }
 
   void perform(std::span<const MemoryOp> batch, StreamHandle stream) override {

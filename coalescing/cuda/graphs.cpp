@@ -13,31 +13,23 @@ constexpr uint32_t kNotRun = kRouteCount;
 
 Graphs::Graphs(Device& device, StreamHandle home)
     : home_(home),
-      turn_(device.makeEvent()),
+      order_(device),
       replayWord_(device.makeHostWords(sizeof(uint64_t) / sizeof(uint32_t))),
       routeWords_(device.makeHostWords(kCapturedRouteWords)) {}
 
 void Graphs::enter(StreamHandle stream, uint64_t capture) {
-  if (capture == 0) {
-    if (any_) turn_->block(stream);
-  } else if (std::exchange(latestCapture_, capture) != capture) {
-    turn_->blockInGraph(stream);
-  }
+  if (any_) order_.enter(stream, capture);
 }
 
 void Graphs::leave(StreamHandle stream, uint64_t capture) {
-  if (capture != 0) {
-    turn_->recordInGraph(stream);
-  } else if (any_) {
-    turn_->record(stream);
-  }
+  if (any_) order_.leave(stream, capture);
 }
 
 void Graphs::prepare(Event* latest, const std::function<void(StreamHandle)>& upload) {
   if (latest != nullptr) latest->block(home_);
-  turn_->block(home_);
+  order_.enter(home_, 0);
   upload(home_);
-  turn_->record(home_);
+  order_.leave(home_, 0);
   any_ = true;
 }
 
@@ -77,7 +69,7 @@ std::optional<Watched> Graphs::running() {
 }
 
 bool Graphs::idle() {
-  return !any_ || turn_->happened();
+  return !any_ || order_.idle();
 }
 
 void Graphs::reportFirstReplays() {

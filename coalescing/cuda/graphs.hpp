@@ -8,7 +8,7 @@
 #include <mutex>
 #include <optional>
 
-#include "coalescing/cuda/device.hpp"
+#include "coalescing/cuda/call_order.hpp"
 #include "coalescing/cuda/watched.hpp"
 
 namespace fsdp {
@@ -39,9 +39,7 @@ class Graphs {
  private:
   StreamHandle home_;
   std::atomic<bool> any_{false};
-  uint64_t latestCapture_ = 0;
-  // Every call waits for it and then records it, in a graph or not.
-  std::unique_ptr<Event> turn_;
+  CallOrder order_;  // of all calls, from the first capture on
   std::shared_ptr<uint32_t> replayWord_;
   std::shared_ptr<uint32_t> routeWords_;
   size_t routeWordsUsed_ = 0;

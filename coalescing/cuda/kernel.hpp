@@ -8,11 +8,13 @@
 //   add(at, v), raise(at, v)      atomic sum and maximum that order memory within the device;
 //                                 add() acquires and releases, and returns the old value
 //   tell(at, v)                   a store that the host may watch, which orders nothing
+//   post(at, v), peek(at)         a store and a load of eight bytes at once, which order nothing
 //   nanoseconds(), pause(), trap()
 //
 // It speaks the same protocol as the copy-engine form, so each rank may choose its own.
 #pragma once
 
+#include "coalescing/cuda/packets.hpp"
 #include "coalescing/cuda/warp_steps.hpp"
 #include "coalescing/cuda/work_sharing.hpp"
 
@@ -62,12 +64,10 @@ class Kernel {
   // is a helper and has waited too long.
   FSDP_HOST_DEVICE bool runBatch() {
     if (arguments_.ballot != nullptr) return useBallot();
-    if (arguments_.wholeBatch) {
-      if (sharing_.leads()) greet();
-      if (!awaitGreetings()) return false;
-      if (arguments_.unbalancedWord != nullptr && !checkBalances()) return false;
+    if (!inPackets()) {
+      if (arguments_.wholeBatch && sharing_.leads()) greet();
+      if (!meetPeers()) return false;
     }
-    readGreetings();
     const DeviceSchedule& schedule = chooseSchedule();
     findBuffers(schedule);
 
@@ -77,9 +77,41 @@ class Kernel {
         next = move(schedule, next);
         continue;
       }
-      if (!(step.kind == StepKind::Wait ? wait(step) : signal(step))) return false;
       ++next;
+      if (!inPackets()) {
+        if (!(step.kind == StepKind::Wait ? wait(step) : signal(step))) return false;
+      } else if (step.kind == StepKind::Signal && !(exchangePackets() && meetPeers())) {
+        return false;
+      }
     }
+    if (arguments_.routeWord == nullptr || !sharing_.leads()) return true;
+    block_.each([&](int thread) {
+      if (thread != 0) return;
+      block_.tell(arguments_.routeWord, static_cast<uint32_t>(&schedule - arguments_.schedules));
+    });
+    return true;
+  }
+
+  FSDP_HOST_DEVICE bool inPackets() const { return arguments_.packets.words != 0; }
+
+  FSDP_HOST_DEVICE bool exchangePackets() const {
+    block_.each([&](int thread) {
+      if (thread != 0) return;
+      Inbox& outbox = control(arguments_.rank).outbox;
+      writeHeader(outbox);
+      outbox.arrived = call_;
+    });
+    const Packets<Block> packets(arguments_, block_, slot());
+    block_.each([&](int thread) { packets.send(thread); });
+    return block_.all([&](int thread) {
+      return packets.receive(thread, [&](auto arrived) { return poll(arrived); });
+    });
+  }
+
+  FSDP_HOST_DEVICE bool meetPeers() const {
+    if (arguments_.wholeBatch && !awaitGreetings()) return false;
+    if (arguments_.unbalancedWord != nullptr && !checkBalances()) return false;
+    readGreetings();
     return true;
   }
 
@@ -114,6 +146,15 @@ class Kernel {
     return true;
   }
 
+  FSDP_HOST_DEVICE void writeHeader(Inbox& to) const {
+    to.flags[0] = to.flags[1] = 0;
+    to.fingerprint = arguments_.fingerprint;
+    to.factor = arguments_.factor.read();
+    to.offers = arguments_.offers;
+    if (arguments_.unbalancedWord != nullptr) to.balance = arguments_.balance;
+    if (arguments_.mixed) to.inputTypes = arguments_.inputTypes;
+  }
+
   FSDP_HOST_DEVICE void greet() const {
     block_.each([&](int thread) {
       for (uint32_t buffer = thread; buffer < arguments_.bufferCount; buffer += block_.threads()) {
@@ -123,12 +164,7 @@ class Kernel {
     block_.each([&](int peer) {
       if (!isPeer(peer)) return;
       Inbox& inbox = inboxAt(peer);
-      inbox.flags[0] = inbox.flags[1] = 0;
-      inbox.fingerprint = arguments_.fingerprint;
-      inbox.factor = arguments_.factor.read();
-      inbox.offers = arguments_.offers;
-      if (arguments_.unbalancedWord != nullptr) inbox.balance = arguments_.balance;
-      if (arguments_.mixed) inbox.inputTypes = arguments_.inputTypes;
+      writeHeader(inbox);
       // Release: publishes the header, the locations, and the inputs that earlier kernels wrote.
       block_.release(&inbox.arrived, call_);
     });
@@ -179,13 +215,11 @@ class Kernel {
       state_.offers[rank] = own ? arguments_.offers : static_cast<Offers>(inboxFrom(rank).offers);
       state_.inputTypes[rank] =
           own || !arguments_.mixed ? arguments_.inputTypes : inboxFrom(rank).inputTypes;
-      state_.addresses[kMaxBatchBuffers][rank] =
-          reinterpret_cast<std::byte*>(&control(rank)) + arguments_.stagingOffset;
     });
   }
 
   FSDP_HOST_DEVICE const DeviceSchedule& chooseSchedule() const {
-    if (!arguments_.wholeBatch) return arguments_.schedules[0];
+    if (!arguments_.wholeBatch || inPackets()) return arguments_.schedules[0];
     RouteVote vote;
     for (int rank = 0; rank < arguments_.size; ++rank) vote.add(state_.offers[rank]);
     return arguments_.schedules[static_cast<int>(vote.route())];
@@ -193,8 +227,8 @@ class Kernel {
 
   FSDP_HOST_DEVICE void findBuffers(const DeviceSchedule& schedule) const {
     block_.each([&](int thread) {
-      if (thread == 0 && sharing_.leads() && arguments_.routeWord != nullptr) {
-        block_.tell(arguments_.routeWord, static_cast<uint32_t>(&schedule - arguments_.schedules));
+      if (thread < arguments_.size) {
+        state_.addresses[kMaxBatchBuffers][thread] = arguments_.staging[thread];
       }
       for (uint32_t buffer = thread; buffer < arguments_.bufferCount; buffer += block_.threads()) {
         state_.addresses[buffer][arguments_.rank] = arguments_.buffers[buffer];

@@ -63,6 +63,11 @@ struct GpuBlock {
     *static_cast<volatile Word*>(at) = value;
   }
 
+  __device__ void post(uint64_t* at, uint64_t value) const { tell(at, value); }
+  __device__ uint64_t peek(const uint64_t* at) const {
+    return *static_cast<const volatile uint64_t*>(at);
+  }
+
   __device__ uint64_t nanoseconds() const {
     uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -23,15 +23,15 @@ void DeviceChannel::enqueueInParts(const Call& announcement, StreamHandle stream
 }
 
 void DeviceChannel::addPart(const Call& call, StreamHandle stream) {
-  const auto plan = plans_.planFor(call.shape);
-  KernelArguments arguments = groupArguments(/*replayed=*/false);
-  arguments.fingerprint = plan->fingerprint;
-  enqueueBatches({call, plan, Offer(*plan, call, pools_, policy_), {}}, arguments, stream);
+  const auto current = device_.makeCurrent();
+  const Launch launch = choose(call, /*captured=*/false, deviceStaging_.hasLarge());
+  KernelArguments arguments = argumentsFor(launch, /*replayed=*/false);
+  enqueueBatches(launch, arguments, stream);
 }
 
 void DeviceChannel::addOwnPart(const Call& call, StreamHandle stream) {
   const auto plan = ownPlans_.planFor(call.shape);
-  const Launch launch{call, plan, Offer(*plan, call, pools_, RoutePolicy::Staged), {}};
+  const Launch launch{call, plan, Offer(*plan, call, pools_, RoutePolicy::Staged)};
   KernelArguments arguments{};
   arguments.size = 1;
   arguments.controls[0] = reinterpret_cast<DeviceControl*>(window_.of(topology_.rank));

@@ -38,7 +38,8 @@ const DeviceTables::Schedules& DeviceTables::schedulesOf(const std::shared_ptr<c
 
 const DeviceTables::Schedules& DeviceTables::lastingSchedulesOf(const Plan& plan, size_t batch,
                                                                 StreamHandle stream) {
-  std::tuple key{plan.description, batch, std::to_array(plan.batches[batch].inputTypes.words)};
+  std::tuple key{plan.description, plan.stagingBytes, batch,
+                 std::to_array(plan.batches[batch].inputTypes.words)};
   if (const auto known = lasting_.find(key); known != lasting_.end()) return known->second;
   lastingMemory_.push_back(device_.allocate(bytesOf(plan.batches[batch]), stream));
   const Schedules schedules = upload(plan.batches[batch], lastingMemory_.back(), stream);

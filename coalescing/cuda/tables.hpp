@@ -41,8 +41,9 @@ class DeviceTables {
   Device& device_;
   StreamHandle home_;
   std::unordered_map<const Batch*, Entry> entries_;
-  // By description, batch and input types, since the cache may make a shape's plan anew.
-  std::map<std::tuple<std::string, size_t, std::array<uint64_t, InputTypes::kWords>>, Schedules>
+  // By description, staging, batch and input types, since the cache may make a shape's plan anew.
+  std::map<std::tuple<std::string, size_t, size_t, std::array<uint64_t, InputTypes::kWords>>,
+           Schedules>
       lasting_;
   std::vector<std::byte*> lastingMemory_;
   std::byte* arena_ = nullptr;

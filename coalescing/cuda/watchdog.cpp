@@ -71,6 +71,11 @@ size_t Watchdog::begin(Watched call, StreamHandle stream) {
   return pending_.size();
 }
 
+void Watchdog::addGates(uint32_t call, uint64_t fingerprint) {
+  const std::lock_guard lock(mutex_);
+  pending_.back().gates.emplace_back(call, fingerprint);
+}
+
 void Watchdog::end(StreamHandle stream) {
   std::unique_lock lock(mutex_);
   std::shared_ptr<Event> event;
@@ -231,10 +236,9 @@ void Watchdog::releaseStreams() {
         continue;
       }
       // Not for a kernel: it would take the forged header for a peer's, and follow its locations.
-      if (stuck.call.byCopyEngine && (attempt == 0 || written->happened())) {
-        const auto batch = static_cast<uint32_t>(attempt++ % stuck.call.plan->batches.size());
-        device_.perform(hooks_.openGates(stuck.call.firstCall + batch, stuck.call.fingerprint),
-                        rescueStream_.get());
+      if (!stuck.gates.empty() && (attempt == 0 || written->happened())) {
+        const auto [call, fingerprint] = stuck.gates[attempt++ % stuck.gates.size()];
+        device_.perform(hooks_.openGates(call, fingerprint), rescueStream_.get());
         written->record(rescueStream_.get());
       }
       std::this_thread::sleep_for(1ms);

@@ -1,6 +1,6 @@
 // Follows a channel's calls on the device from a thread of its own. It reports those that finish,
 // and turns one that cannot into a failure that names the cause.
-// The channel's caller uses begin(), end() and latest(); any thread may use the rest.
+// The channel's caller uses begin(), addGates(), end() and latest(); any thread may use the rest.
 #pragma once
 
 #include <condition_variable>
@@ -34,6 +34,8 @@ class Watchdog {
   // Around a call's enqueueing, since a full hardware queue can hold that up too.
   // begin() also makes `stream` wait for the call before, and returns how many are unfinished.
   size_t begin(Watched call, StreamHandle stream);
+  // Notes a batch of the call in which a stream waits, and not a kernel.
+  void addGates(uint32_t call, uint64_t fingerprint);
   void end(StreamHandle stream);
   // The end of the latest call; null before the first.
   Event* latest() const { return latest_.get(); }
@@ -47,6 +49,7 @@ class Watchdog {
   struct Pending {
     Watched call;
     std::shared_ptr<Event> done;  // null until end()
+    std::vector<std::pair<uint32_t, uint64_t>> gates{};
   };
   // The oldest call, as the thread has seen it since it was first found unfinished.
   struct Stall {

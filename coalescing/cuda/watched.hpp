@@ -11,8 +11,7 @@ struct Watched {
   std::shared_ptr<const Plan> plan;
   uint32_t firstCall;
   uint64_t fingerprint;
-  uint64_t pairing = 0;  // names the registered buffers that the call relies on; zero if none
-  bool byCopyEngine = false;
+  uint64_t pairing = 0;   // names the registered buffers that the call relies on; zero if none
   bool replayed = false;  // then `firstCall` counts among the replays
   std::function<void()> finished;
   Splits splits{};

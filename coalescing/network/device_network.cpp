@@ -22,7 +22,7 @@ DeviceNetwork::DeviceNetwork(Device& device, DeviceChannel& channel, DeviceRail&
       channel_(channel),
       rail_(rail),
       layout_(std::move(layout)),
-      slotBytes_(deviceSlotBytes(channel.stagingBytes(), layout_.nodes())),
+      slotBytes_(deviceSlotBytes(channel.stagingLimit(), layout_.nodes())),
       junction_(device.makeEvent()),
       memory_(device.allocate(stagingBytes() + sizeof(uint64_t), rail.stream())) {}
 

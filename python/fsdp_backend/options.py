@@ -15,6 +15,7 @@ _SWITCHES = {
     **dict.fromkeys(["0", "false", "off", "no"], False),
 }
 _LEAST_STAGING = 64 << 10
+_LARGEST_SMALL_CALL = 1 << 20
 _LARGEST_SIZE = 1 << 48
 _MOST_SMS = 128
 # What `verify=on` checks: a few steps of a large model.
@@ -49,6 +50,13 @@ def _parse_staging_size(text: str) -> int:
     size = parse_size(text)
     if size < _LEAST_STAGING:
         raise ValueError(f"{text!r} is less than 64 KiB")
+    return size
+
+
+def _parse_small_call_size(text: str) -> int:
+    size = parse_size(text)
+    if size > _LARGEST_SMALL_CALL:
+        raise ValueError(f"{text!r} is more than 1 MiB")
     return size
 
 
@@ -146,6 +154,10 @@ class Options(native.Options):
     staging_size: _Field[int | None] = _Field(_parse_staging_size, lambda size: size or None)
     pool_limit: _Field[int] = _Field(parse_size)
     sm_limit: _Field[int] = _Field(_parse_sm_limit)
+    small_call_size: _Field[int] = _Field(_parse_small_call_size)
+    copy_engine_size: _Field[int | None] = _Field(
+        parse_size, lambda size: None if size < 0 else size
+    )
     strict: _Field[bool] = _Field(_parse_switch)
     path: _Field[str] = _Field(_parse_path, lambda path: path.name)
     attach: _Field[bool] = _Field(_parse_switch)

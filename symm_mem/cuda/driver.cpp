@@ -3,31 +3,37 @@
 #include <dlfcn.h>
 
 #include <climits>
+#include <utility>
 
 #include "symm_mem/error.hpp"
 
 namespace fsdp {
 namespace {
 
+thread_local CUcontext contextOfScope = nullptr;
+
 Driver load() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
   if (library == nullptr) throw Unavailable(concat("the CUDA driver does not load: ", dlerror()));
   const auto getAddress =
       reinterpret_cast<PFN_cuGetProcAddress_v12000>(dlsym(library, "cuGetProcAddress_v2"));
-  const auto lookUp = [&](const char* name, int version) {
+  const auto lookUp = [&](const char* name, int version, bool required) {
     void* function = nullptr;
     if (getAddress != nullptr) {
       getAddress(name, &function, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
     }
-    if (function == nullptr) {
+    if (function == nullptr && required) {
       throw Unavailable(concat("the CUDA driver has no ", name, "; it must support CUDA 12.5"));
     }
     return function;
   };
   Driver loaded;
+  bool required = true;
 #define FSDP_LOAD(name, version) \
-  loaded.name = reinterpret_cast<PFN_##name##_v##version>(lookUp(#name, version));
+  loaded.name = reinterpret_cast<PFN_##name##_v##version>(lookUp(#name, version, required));
   FSDP_DRIVER_FUNCTIONS(FSDP_LOAD)
+  required = false;
+  FSDP_NEWER_DRIVER_FUNCTIONS(FSDP_LOAD)
 #undef FSDP_LOAD
   return loaded;
 }
@@ -61,11 +67,15 @@ int DeviceContext::attribute(CUdevice_attribute which) const {
 // Errors are left for the calls within the scope to report, so that destructors can use it.
 // NOLINTBEGIN(bugprone-exception-escape): the driver was loaded to make `device`
 ContextScope::ContextScope(const DeviceContext& device) noexcept
-    : pushed_(driver().cuCtxPushCurrent(device.context) == CUDA_SUCCESS) {
+    : outer_(std::exchange(contextOfScope, device.context)), nested_(outer_ == device.context) {
+  if (nested_) return;
+  pushed_ = driver().cuCtxPushCurrent(device.context) == CUDA_SUCCESS;
   driver().cuThreadExchangeStreamCaptureMode(&mode_);
 }
 
 ContextScope::~ContextScope() {
+  contextOfScope = outer_;
+  if (nested_) return;
   driver().cuThreadExchangeStreamCaptureMode(&mode_);
   CUcontext popped = nullptr;
   if (pushed_) driver().cuCtxPopCurrent(&popped);

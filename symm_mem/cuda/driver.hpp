@@ -35,6 +35,7 @@ namespace fsdp {
   X(cuMemSetAccess, 10020)                 \
   X(cuMemsetD8Async, 3020)                 \
   X(cuMemcpyDtoDAsync, 3020)               \
+  X(cuMemcpy2DAsync, 3020)                 \
   X(cuMemAllocAsync, 11020)                \
   X(cuMemFreeAsync, 11020)                 \
   X(cuMemHostAlloc, 2020)                  \
@@ -51,9 +52,15 @@ namespace fsdp {
   X(cuEventQuery, 2000)                    \
   X(cuThreadExchangeStreamCaptureMode, 10010)
 
+// Null with an older driver.
+#define FSDP_NEWER_DRIVER_FUNCTIONS(X) \
+  X(cuMemcpyBatchAsync, 12080)         \
+  X(cuMemcpy3DBatchAsync, 12080)
+
 struct Driver {
 #define FSDP_DECLARE(name, version) PFN_##name##_v##version name = nullptr;
   FSDP_DRIVER_FUNCTIONS(FSDP_DECLARE)
+  FSDP_NEWER_DRIVER_FUNCTIONS(FSDP_DECLARE)
 #undef FSDP_DECLARE
 };
 
@@ -75,7 +82,7 @@ struct DeviceContext {
 };
 
 // Makes a context current on this thread. It also keeps our calls from disturbing a graph capture
-// that another thread has begun.
+// that another thread has begun. Within another scope of the same device it makes no driver call.
 class ContextScope {
  public:
   explicit ContextScope(const DeviceContext& device) noexcept;
@@ -84,7 +91,9 @@ class ContextScope {
   ~ContextScope();
 
  private:
-  bool pushed_;
+  CUcontext outer_;
+  bool nested_;
+  bool pushed_ = false;
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 

@@ -70,6 +70,28 @@ Calls hostOnly(Executor executor, int ranks, int rounds) {
           exchange(Route::Direct, ranks, 1)};
 }
 
+RoutedCall staged(StagingKind staging, RoutedCall call) {
+  call.staging = staging;
+  return call;
+}
+
+// What only a device runs. In the large staging, two rounds get smaller slots and nine fill it.
+Calls deviceOnly(Executor executor, int ranks) {
+  if (executor == Executor::Host) return {};
+  Calls calls{staged(StagingKind::Packets, announcement(ranks))};
+  for (const Collective collective : {Collective::ReduceScatter, Collective::AllGather}) {
+    const RoutedCall small{Scenario(collective, ranks).add(kFloat, kFloat, 9), Route::Staged};
+    calls.push_back(staged(StagingKind::Packets, small));
+    calls.push_back(staged(StagingKind::Packets, assorted(collective, Route::Staged, ranks)));
+    calls.push_back(staged(StagingKind::Packets, longList(collective, Route::Staged, ranks)));
+    calls.push_back(plain(collective, Route::Staged, ranks, 1));
+    for (const int rounds : {2, ranks == 2 ? 9 : 1}) {
+      calls.push_back(staged(StagingKind::Large, plain(collective, Route::Staged, ranks, rounds)));
+    }
+  }
+  return calls;
+}
+
 struct Way {
   Collective collective;
   Route route;
@@ -91,6 +113,7 @@ std::vector<Way> waysOf(Executor executor) {
 // Every route of every collective, in each of the forms above.
 Calls everyKind(Executor executor, int ranks, int rounds) {
   Calls calls = hostOnly(executor, ranks, rounds);
+  std::ranges::copy(deviceOnly(executor, ranks), std::back_inserter(calls));
   calls.push_back(announcement(ranks));
   for (const Route route : {Route::Staged, Route::Direct}) {
     calls.push_back({mixedCall(ranks, 0, 2 * kCellFloats * ranks, /*strided=*/true), route});
@@ -135,6 +158,11 @@ TEST_P(Interleavings, AllOfEveryThreeCallsInARowOnTwoRanks) {
   for (const auto [collective, route] : waysOf(GetParam())) {
     kinds.push_back(plain(collective, route, 2, route == Route::Staged ? 3 : 1));
   }
+  if (GetParam() != Executor::Host) {
+    kinds.push_back(
+        staged(StagingKind::Packets, plain(Collective::ReduceScatter, Route::Staged, 2, 1)));
+    kinds.push_back(staged(StagingKind::Large, plain(Collective::AllGather, Route::Staged, 2, 1)));
+  }
   // A de Bruijn sequence: always taking the last kind that makes a new triple yields them all.
   const size_t count = kinds.size();
   std::vector<bool> seen(count * count * count);
@@ -155,6 +183,7 @@ TEST_P(Interleavings, AllOfEveryKindOfCallOnThreeRanks) {
 TEST_P(Interleavings, RandomOnesOnFourAndEightRanks) {
   for (const int ranks : {4, 8}) {
     Calls calls = hostOnly(GetParam(), ranks, 3);
+    if (ranks == 4) std::ranges::copy(deviceOnly(GetParam(), ranks), std::back_inserter(calls));
     for (const auto [collective, route] : waysOf(GetParam())) {
       calls.push_back(plain(collective, route, ranks, route == Route::Staged ? 3 : 1));
       calls.push_back(assorted(collective, route, ranks));
@@ -273,6 +302,23 @@ TEST(Omitting, TheSecondHeaderSlotDeadlocks) {
     const Program program(Calls(2, announcement(2)), {executor, 1});
     EXPECT_TRUE(exploreAll(program).has(Fault::Deadlock));
   }
+}
+
+TEST(Omitting, AnyPartOfPacketsLetsThemRace) {
+  const Calls calls(
+      4, staged(StagingKind::Packets, plain(Collective::ReduceScatter, Route::Staged, 2, 1)));
+  const Program program(calls, {Executor::Kernel});
+  EXPECT_EQ(exploreAll(program).text(), "");
+  EXPECT_TRUE(exploreAll(program, Part::ReadyWait).has(Fault::StaleRead));
+  EXPECT_TRUE(exploreAll(program, Part::FlagReset).has(Fault::StaleRead));
+  EXPECT_NE(exploreAll(Program(calls, {Executor::Kernel, /*headerSlots=*/1})).text(), "");
+}
+
+TEST(Omitting, TheLastWaitInTheLargeStagingLetsAnotherGroupOverwrite) {
+  const Program program(
+      {staged(StagingKind::Large, plain(Collective::AllGather, Route::Staged, 2, 2))},
+      {Executor::CopyEngines});
+  EXPECT_TRUE(exploreAll(program, Part::DoneWait).has(Fault::EarlyOverwrite));
 }
 
 TEST(Checker, FindsAStepThatMovesTheWrongScalars) {

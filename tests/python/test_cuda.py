@@ -21,7 +21,7 @@ from harness.gpus import device_work
 pytestmark = pytest.mark.cuda_only
 
 MIB = 2**20
-SMALL, LARGE = 4096, 4 * MIB  # elements: one kernel, and in fp32 on two ranks copy engines
+SMALL, LARGE = 4096, 4 * MIB  # elements: one launch, and in fp32 on two ranks copy engines
 
 
 def stall():
@@ -193,7 +193,18 @@ def test_all_streams_on_one_hardware_queue(rank):
     for path in OUR_PATHS:
         check_group_works(rank.via(path))
         for collective in SHARDED:
-            collective(rank.via(path), Entry((LARGE,))).check(async_op=True)
+            call = collective(rank.via(path), Entry((LARGE,)))
+            call.check()
+            with device_work() as work:
+                call.complete(async_op=True)
+            # A stream's wait would hold up the compute behind it.
+            assert (work.copies, work.our_kernel) == (0, 1)
+            call.verify()
+    for collective in SHARDED:
+        call = collective(rank.via("staged", copy_engine_size="4MiB"), Entry((LARGE,)))
+        with device_work() as work:
+            call.check(async_op=True)
+        assert work.copies > 10
 
 
 @on_ranks(2)

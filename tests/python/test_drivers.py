@@ -1,4 +1,4 @@
-"""Both forms of the CUDA executor run on every driver, and each can do without the other."""
+"""The CUDA executor's forms run on every driver, and can do without each other."""
 
 from dataclasses import replace
 
@@ -14,7 +14,9 @@ from harness.errors import assert_mentions
 pytestmark = pytest.mark.virtual_gpu_only
 
 SMALL = Entry((4098,))
-LARGE = Entry((2**22,))  # 8 MiB for each of two ranks, from which copy engines take over
+MIDDLE = Entry((2**15 + 2,))
+LARGE = Entry((2**20,))  # 4 MiB, from which copy engines take over
+STRIDED = Entry((16, 2**16), dim=1)
 
 
 def check_moved_by(mover, call):
@@ -30,18 +32,29 @@ def check_moved_by(mover, call):
 
 
 def registered_gather(rank):
-    call = AllGather(rank.via("direct"), replace(LARGE, in_place=True))
+    call = AllGather(replace(rank, path="direct"), replace(LARGE, in_place=True))
     fb.register(call.outputs[0])
     return call
 
 
-@on_ranks(2, env={"VGPU_DRIVER": "13010"})
-def test_both_forms_run_where_a_stream_cannot_write_a_peers_word(rank):
+def check_all_forms(rank):
     check_group_works(rank)
     for collective in SHARDED:
-        assert not check_moved_by("kernel", collective(rank, SMALL))
-        assert not check_moved_by("copy engines", collective(rank, LARGE))
+        for entry in (SMALL, MIDDLE):
+            assert not check_moved_by("kernel", collective(rank, entry))
+        for entry in (LARGE, STRIDED):
+            assert not check_moved_by("copy engines", collective(rank, entry))
     assert not check_moved_by("copy engines", registered_gather(rank))
+
+
+@on_ranks(2, env={"VGPU_DRIVER": "13010"})
+def test_all_forms_run_where_a_stream_cannot_write_a_peers_word(rank):
+    check_all_forms(rank)
+
+
+@on_ranks(2, env={"VGPU_DRIVER": "12050", "VGPU_REFUSE": "cuMemcpyBatchAsync"})
+def test_all_forms_run_on_a_driver_without_batched_copies(rank):
+    check_all_forms(rank)
 
 
 def check_kernel_stands_in(rank, cause):
@@ -67,7 +80,7 @@ def test_copy_engines_that_fail_on_one_rank_are_disabled_on_all(rank):
     import virtual_gpu
 
     if rank.index == 1:
-        virtual_gpu.refuse_once("cuMemcpyDtoDAsync")
+        virtual_gpu.refuse_once("cuMemcpyBatchAsync")
     check_group_works(rank)
     check_kernel_stands_in(rank, "rank 1 could not enqueue")
 
@@ -84,9 +97,9 @@ def test_a_kernel_that_fails_leaves_plain_transfers_to_copy_engines(rank):
         [reason] = check_moved_by("copy engines", collective(rank, SMALL))
         assert_mentions(reason, "the collective kernel is not used", "rank 1 could not enqueue")
 
+    assert check_moved_by("copy engines", ReduceScatter(rank, Entry((6, 8), dim=1))) == [reason]
     on_nccl = replace(rank, path="stock")
     for call in (
-        ReduceScatter(on_nccl, Entry((6, 8), dim=1)),
         ReduceScatter(on_nccl, SMALL, op="PREMUL_SUM"),
         AllGather(on_nccl, Entry((8,), torch.bfloat16, torch.float32)),
     ):

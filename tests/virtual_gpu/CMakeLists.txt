@@ -19,8 +19,8 @@ find_path(NCCL_INCLUDE_DIR nccl.h HINTS "${TORCH_ROOT}/../nvidia/nccl/include" R
 
 # One preloaded library answers for the driver, the runtime, NVML and NCCL.
 add_library(virtual_driver SHARED
-  driver/allocations.cpp driver/collective.cpp driver/copies.cpp driver/counts.cpp
-  driver/devices.cpp driver/kernels.cpp driver/lookup.cpp driver/memory.cpp driver/nvml.cpp
+  driver/allocations.cpp driver/batched_copies.cpp driver/collective.cpp driver/copies.cpp
+  driver/counts.cpp driver/devices.cpp driver/kernels.cpp driver/lookup.cpp driver/memory.cpp driver/nvml.cpp
   driver/process.cpp driver/streams.cpp driver/virtual_memory.cpp
   nccl/collectives.cpp nccl/communicator.cpp nccl/group.cpp nccl/memory.cpp nccl/mesh.cpp
   nccl/reduction.cpp nccl/unsupported.cpp)

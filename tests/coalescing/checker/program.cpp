@@ -23,15 +23,14 @@ struct Header {
 class Translator {
  public:
   Translator(Program& program, const Model& model, int ranks)
-      : program_(program),
-        model_(model),
-        ranks_(ranks),
-        stagingBytes_(kCheckedCellBytes * kStagingSlots * ranks) {
+      : program_(program), model_(model), ranks_(ranks) {
     program.threads.resize(static_cast<size_t>(ranks) * Program::kLanes);
-    for (int rank = 0; rank < ranks; ++rank) staging_.push_back(allocate(stagingBytes_));
   }
 
   void addCall(const RoutedCall& call) {
+    kind_ = call.staging;
+    stagingBytes_ = kCheckedCellBytes * kStagingSlots * ranks_ *
+                    (kind_ == StagingKind::TwoSlots ? 1 : kLargeStagingFactor);
     plans_.clear();
     buffers_.assign(ranks_, {});
     for (int rank = 0; rank < ranks_; ++rank) {
@@ -48,6 +47,10 @@ class Translator {
       add(std::move(before));
       number_ = firstNumber;
       for (const Batch& batch : plans_[rank_].batches) addBatch(batch);
+      if (kind_ == StagingKind::Large) {
+        // Another group's call may follow at once.
+        after.writes.push_back({stagingOf(rank_), static_cast<uint32_t>(stagingBytes_)});
+      }
       add(std::move(after));
     }
     ++call_;
@@ -56,7 +59,7 @@ class Translator {
  private:
   Plan planOf(const RoutedCall& call, int rank) const {
     const Scenario& scenario = call.scenario;
-    const Topology topology{rank, ranks_, stagingBytes_};
+    const Topology topology{rank, ranks_, stagingBytes_, kind_, kCheckedCellBytes};
     if (scenario.traffic.empty()) return {topology, scenario.shapeOn(rank)};
     uint64_t longest = 0;
     for (int sender = 0; sender < ranks_; ++sender) {
@@ -70,6 +73,14 @@ class Translator {
 
   uint32_t allocate(uint64_t bytes) {
     return std::exchange(program_.memoryBytes, program_.memoryBytes + bytes);
+  }
+
+  // Packets fill one slot, and calls take the slots in turn.
+  uint32_t stagingOf(int rank) {
+    const uint32_t slot = kind_ == StagingKind::Packets ? number_ % model_.headerSlots : 0;
+    const auto [entry, isNew] = staging_.try_emplace({kind_, rank, slot});
+    if (isNew) entry->second = allocate(stagingBytes_);
+    return entry->second;
   }
 
   void add(Operation operation, Lane lane = Lane::Receive) {
@@ -159,10 +170,10 @@ class Translator {
   }
 
   // On the host all receivers share the sender's one header.
-  const Header& header(int sender, int receiver) {
+  const Header& header(int sender, int receiver, bool inPackets = false) {
     const bool shared = model_.executor == Executor::Host;
-    const auto [entry, isNew] =
-        headers_.try_emplace({number_ % model_.headerSlots, sender, shared ? -1 : receiver});
+    const auto [entry, isNew] = headers_.try_emplace(
+        {number_ % model_.headerSlots, sender, shared ? -1 : receiver, inPackets});
     if (isNew) entry->second = {allocate(1), {allocate(1), allocate(1)}, allocate(1)};
     return entry->second;
   }
@@ -204,6 +215,29 @@ class Translator {
     add(std::move(read));
   }
 
+  // One flag stands for those of all the packets. They hold no call's number, but are cleared.
+  void exchangePackets() {
+    forEachPeer([&](int peer) {
+      const Header& sent = header(rank_, peer, /*inPackets=*/true);
+      add({.what = "packets", .call = call_, .writes = {{sent.body, 1, greetingToken()}}});
+      addWord("their flags", Part::ReadySignal, sent.arrived, 1, Await::No, Lane::Receive);
+    });
+    forEachPeer([&](int peer) {
+      const Header& received = header(peer, rank_, /*inPackets=*/true);
+      const Header& inbox = header(peer, rank_);
+      addWord("the wait for packets", Part::ReadyWait, received.arrived, 1, Await::Equal,
+              Lane::Receive);
+      add({.what = "the unpacking of a header",
+           .call = call_,
+           .reads = {{received.body, 1, greetingToken()}},
+           .writes = {{inbox.body, 1, greetingToken()}},
+           .words = {inbox.flags[0], inbox.flags[1]}});
+      addWord("a greeting", Part::Nothing, inbox.arrived, number_, Await::No, Lane::Receive);
+      addWord("the clearing of packets", Part::FlagReset, received.arrived, 0, Await::No,
+              Lane::Receive);
+    });
+  }
+
   // What `to` does from here on comes after what `from` has done so far.
   void order(Lane from, Lane to, Part part) {
     const uint32_t event = allocate(1);
@@ -215,8 +249,10 @@ class Translator {
     const std::vector<Step>& steps = batch.on(route_).steps;
     const bool hasLanes = model_.executor == Executor::CopyEngines ||
                           (model_.executor == Executor::Mixed && rank_ % 2 == 0);
-    const bool forks = hasLanes && std::ranges::find(steps, Lane::Send, &Step::lane) != steps.end();
-    greet();
+    const bool inPackets = kind_ == StagingKind::Packets;
+    const bool forks =
+        hasLanes && !inPackets && std::ranges::find(steps, Lane::Send, &Step::lane) != steps.end();
+    if (!inPackets) greet();
     if (forks) order(Lane::Receive, Lane::Send, Part::Fork);
     for (const Step& step : steps) {
       const Lane lane = forks ? step.lane : Lane::Receive;
@@ -224,6 +260,8 @@ class Translator {
       const bool ready = step.flag == Flag::Ready;
       if (step.moves()) {
         addMove(batch, step, lane);
+      } else if (inPackets) {
+        if (step.kind == StepKind::Signal) exchangePackets();
       } else if (step.kind == StepKind::Signal) {
         forEachOwnHeader([&](const Header& own) {
           addWord("a signal", ready ? Part::ReadySignal : Part::DoneSignal, own.flags[flag],
@@ -266,11 +304,11 @@ class Translator {
     add(std::move(move), lane);
   }
 
-  Cell cellOf(const Batch& batch, const Step& step, const Place& place, uint64_t index) const {
+  Cell cellOf(const Batch& batch, const Step& step, const Place& place, uint64_t index) {
     const size_t bytes = widthOf(place.type);
     const uint64_t offset =
         place.offset + (place.strided ? step.stridedIndex(index) : index) * bytes;
-    uint64_t start = staging_.at(place.rank);
+    uint64_t start = stagingOf(place.rank);
     uint64_t limit = stagingBytes_;
     if (place.buffer != kStaging) {
       const size_t buffer = batch.firstBuffer + place.buffer;
@@ -289,14 +327,15 @@ class Translator {
   Program& program_;
   Model model_;
   int ranks_;
-  size_t stagingBytes_;
-  std::vector<uint32_t> staging_;
-  std::map<std::tuple<uint32_t, int, int>, Header> headers_;
+  std::map<std::tuple<StagingKind, int, uint32_t>, uint32_t> staging_;
+  std::map<std::tuple<uint32_t, int, int, bool>, Header> headers_;
   uint32_t number_ = 0xfffffffe;  // of the batch: the third one wraps
 
   int call_ = 0;
   int rank_ = 0;
   Route route_ = Route::Staged;
+  StagingKind kind_ = StagingKind::TwoSlots;
+  size_t stagingBytes_ = 0;
   std::vector<Plan> plans_;                     // by rank
   std::vector<std::vector<uint32_t>> buffers_;  // by rank
 };

@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "coalescing/schedule.hpp"
 #include "tests/support/scenario.hpp"
 
 namespace fsdp::test {
@@ -57,6 +58,7 @@ uint64_t addToken(uint64_t sum, uint64_t term);
 struct RoutedCall {
   Scenario scenario;
   Route route;
+  StagingKind staging = StagingKind::TwoSlots;
 };
 
 struct Model {
@@ -66,6 +68,8 @@ struct Model {
 
 // The smallest staging there is, so that a few scalars make several rounds.
 constexpr size_t kCheckedCellBytes = 128;
+// The large staging, and a slot for packets, have this many times as much.
+constexpr size_t kLargeStagingFactor = 4;
 
 struct Program {
   static constexpr int kLanes = 2;

@@ -11,6 +11,13 @@ class CopyEngineForm : public EveryGroup {
   static void runStaged(Collective collective) {
     auto scenarios = contiguousLayouts(collective, size());
     scenarios.push_back(plainCall(collective, size(), 30));
+    for (Scenario& strided : stridedLayouts(collective, size())) {
+      // Copy engines cannot widen what arrives.
+      const auto widens = [&](const Segment& segment) {
+        return collective == Collective::AllGather && segment.gatheredType() != segment.fullType;
+      };
+      if (std::ranges::none_of(strided.shape.segments, widens)) scenarios.push_back(strided);
+    }
     if (collective == Collective::ReduceScatter) scenarios.push_back(premultipliedCall(size(), 31));
     runOnDevices(group(Form::CopyEngines), [&](DeviceRank& rank) {
       for (const Job* job : rank.run(scenarios)) {
@@ -45,9 +52,9 @@ TEST_P(CopyEngineForm, AllGatherOfPairedBuffers) {
 
     // The first is in place, so no SM has anything to do. The second casts its shards.
     EXPECT_EQ(jobs[0]->enqueued.moveKernels, 0);
-    EXPECT_EQ(jobs[0]->enqueued.uploadedBytes, 0U);
     // For each peer: its shard, a header in two parts, and the flags Ready and Done.
     EXPECT_EQ(jobs[0]->enqueued.copies, 5 * (size() - 1));
+    EXPECT_EQ(jobs[0]->enqueued.copyBatches, 5);
     EXPECT_EQ(jobs[1]->enqueued.moveKernels, 1);
   });
 }
@@ -100,22 +107,24 @@ TEST(ChoiceOfForm, CopyEnginesTakeOnlyLargePlainTransfers) {
   const auto gather = [] { return Scenario(Collective::AllGather, 2); };
   const auto reduce = [] { return Scenario(Collective::ReduceScatter, 2); };
   Group group(2, Queues::PerStream, Form::CopyEngines);
-  group.settings.copyEngineBytes = 2048;
+  group.settings.copyEngineBytes = 4096;
   runOnDevices(group, [&](DeviceRank& rank) {
     const auto expect = [&](const Scenario& scenario, Route route, Form form) {
       rank.expectResult(rank.run(scenario), route, form);
     };
     expect(gather().add(F32, F32, 1024), Route::Staged, Form::CopyEngines);
     expect(gather().add(F32, F32, 1022), Route::Staged, Form::Kernel);
-    expect(reduce().add(F32, F32, 1500).add(F32, F32, 2), Route::Staged, Form::Kernel);
-    expect(reduce().add(F32, F32, 1024, 3), Route::Staged, Form::Kernel);
+    expect(reduce().add(F32, F32, 1500).add(F32, F32, 2), Route::Staged, Form::CopyEngines);
+    expect(reduce().add(F32, F32, 1024, 3), Route::Staged, Form::CopyEngines);
+    // Large enough, but in transfers that are too short.
+    expect(longList(Collective::ReduceScatter, 2, 300, 1), Route::Staged, Form::Kernel);
     expect(gather().add(F32, BF16, 4096), Route::Staged, Form::Kernel);
     // Symmetric, but not paired: only the device learns where the peers' buffers are.
     expect(gather().add(F32, F32, 4096).place(kSymmetricFulls), Route::ViaOutputs, Form::Kernel);
     expect(reduce().add(F32, F32, 4096).place(kSymmetric), Route::Direct, Form::Kernel);
   });
 
-  group.settings.copyEngineBytes = 8192;  // more than a round holds
+  group.settings.copyEngineBytes = 16384;  // more than a round holds
   runOnDevices(group, [&](DeviceRank& rank) {
     rank.expectResult(rank.run(reduce().add(F32, F32, 8192)), Route::Staged, Form::Kernel);
   });
@@ -127,7 +136,7 @@ TEST(ChoiceOfForm, EitherRunsTheOthersCallsAndSaysWhy) {
   for (const Form only : {Form::Kernel, Form::CopyEngines}) {
     const Form disabled = only == Form::Kernel ? Form::CopyEngines : Form::Kernel;
     runOnDevices(Group(2, Queues::PerStream, disabled), [&](DeviceRank& rank) {
-      rank.channel->restrictTo(only, "the reason");
+      rank.channel->disable(disabled, "the reason");
       Job& paired = rank.prepare(Scenario(gather).place(kSymmetricFulls));
       rank.pairFullTensors(paired);
       rank.submit(paired, 0);

@@ -26,6 +26,7 @@ Group::Group(int size, Queues queues, Form form) : size(size), queues(queues), f
   settings.stagingBytes = kMinStagingBytes;
   settings.smLimit = 3;
   if (form == Form::CopyEngines) settings.copyEngineBytes = 1;
+  settings.packetBytes = form == Form::Packets ? size_t{1} << 20 : 0;
 }
 
 DeviceRank::DeviceRank(const Rank& thread, const Group& group, AddressSpace& space,
@@ -97,7 +98,9 @@ void DeviceRank::submit(Job& job, int stream) {
   job.enqueued = device.counts();
   job.enqueued.wholeKernels -= before.wholeKernels;
   job.enqueued.moveKernels -= before.moveKernels;
+  job.enqueued.packetKernels -= before.packetKernels;
   job.enqueued.copies -= before.copies;
+  job.enqueued.copyBatches -= before.copyBatches;
   job.enqueued.memoryOpBatches -= before.memoryOpBatches;
   job.enqueued.uploadedBytes -= before.uploadedBytes;
   device.run(handle, [this, &job] {
@@ -145,7 +148,8 @@ void DeviceRank::expectResult(const Job& job, Route route, Form form) const {
   expectResult(job, route);
   SCOPED_TRACE(concat("rank ", rank, ", ", job.scenario.text()));
   const SimulatedDevice::Counts& counts = job.enqueued;
-  if (form == Form::Kernel) {
+  EXPECT_EQ(counts.packetKernels, form == Form::Packets ? counts.wholeKernels : 0);
+  if (form != Form::CopyEngines) {
     EXPECT_GT(counts.wholeKernels, 0);
     EXPECT_EQ(counts.moveKernels + counts.copies + counts.memoryOpBatches, 0);
   } else {

@@ -16,8 +16,8 @@
 namespace fsdp::test {
 
 struct Group {
-  // The least staging, so that small calls take many rounds. With copy engines, every call that
-  // can use them does.
+  // The least staging, so that small calls take many rounds. With copy engines or packets, every
+  // call that can use them does.
   Group(int size, Queues queues, Form form);
 
   int size;

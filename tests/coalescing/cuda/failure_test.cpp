@@ -17,7 +17,8 @@ constexpr int kOddRank = 2;
 
 // Side by side, since most of the time goes in waiting for watchdogs.
 void runFailing(const std::function<void(DeviceRank&)>& body,
-                std::initializer_list<Form> forms = {Form::Kernel, Form::CopyEngines}) {
+                std::initializer_list<Form> forms = {Form::Kernel, Form::CopyEngines,
+                                                     Form::Packets}) {
   std::vector<std::future<void>> groups;
   for (const Form form : forms) {
     for (const Queues queues : {Queues::PerStream, Queues::Shared}) {
@@ -25,8 +26,7 @@ void runFailing(const std::function<void(DeviceRank&)>& body,
         Group group(kRanks, queues, form);
         group.fails = true;
         runOnDevices(group, [&](DeviceRank& rank) {
-          SCOPED_TRACE(concat("rank ", rank.rank,
-                              form == Form::Kernel ? ", kernel" : ", copy engines",
+          SCOPED_TRACE(concat("rank ", rank.rank, ", form ", static_cast<int>(form),
                               queues == Queues::Shared ? ", one queue" : ", many queues"));
           body(rank);
         });
@@ -44,7 +44,7 @@ std::vector<Job*> callWithoutTheOddRank(DeviceRank& rank, Job& first) {
     jobs = {&first, &rank.prepare(longList(Collective::AllGather, kRanks, 130, 7)),
             &rank.prepare(stridedLayouts(Collective::ReduceScatter, kRanks)[1])};
     for (size_t index = 0; index < jobs.size(); ++index) rank.submit(*jobs[index], index % 2 == 0);
-    EXPECT_EQ(first.enqueued.wholeKernels, rank.group.form == Form::Kernel ? 1 : 0);
+    EXPECT_EQ(first.enqueued.wholeKernels, rank.group.form == Form::CopyEngines ? 0 : 1);
   }
   rank.barrier();
   return jobs;
@@ -111,7 +111,7 @@ TEST(DeviceFailure, RanksReplayDifferentGraphs) {
     rank.device.capture(stream, [&] { rank.submit(job, 0); })(stream);
     expectFailure(rank, {&job}, "6000 elements");
   };
-  runFailing(body, {Form::Kernel});
+  runFailing(body, {Form::Kernel, Form::Packets});
 }
 
 TEST(DeviceFailure, ARankNeverReplays) {
@@ -155,7 +155,7 @@ TEST(DeviceFailure, TwoRanksDisagreeOnTheirSplits) {
                        "all_to_all: rank 1 sends 7 elements of int16 to rank 2, which expects 9 "
                        "elements of int16. ");
       },
-      {Form::Kernel});
+      {Form::Kernel, Form::Packets});
 }
 
 TEST(DeviceFailure, TheSecondOfTwoReplayedSplitsDisagrees) {
@@ -211,6 +211,29 @@ TEST(DeviceFailure, OneRankPassesAnUnregisteredBuffer) {
         passAnotherBuffer(rank, false, "; rank 2 passed buffers that are not all registered");
       },
       {Form::CopyEngines});
+}
+
+// The odd rank's host waits for the others to make their large staging, while their kernels wait
+// for its call.
+TEST(DeviceFailure, OneRankAloneMakesALargeCall) {
+  Group group(kRanks, Queues::PerStream, Form::Packets);
+  group.fails = true;
+  group.settings.packetBytes = 1024;
+  group.settings.smallStagingBytes = kMinStagingBytes;
+  group.settings.stagingBytes = 4 * kMinStagingBytes;
+  runOnDevices(group, [](DeviceRank& rank) {
+    const std::string cause = "90 elements in shards of up to 30; rank 2 passed tensor 0";
+    Scenario scenario(Collective::ReduceScatter, kRanks);
+    Job& job =
+        rank.prepare(scenario.add(Scalar::F32, Scalar::F32, rank.rank == kOddRank ? 9000 : 90));
+    if (rank.rank != kOddRank) {
+      rank.submit(job, 0);
+      return expectFailure(rank, {&job}, cause);
+    }
+    EXPECT_THAT(messageOf<GroupFailure>([&] { rank.submit(job, 0); }), HasSubstr(cause));
+    EXPECT_TRUE(rank.failed.awaitOnHost());
+    expectFailure(rank, {}, cause);
+  });
 }
 
 TEST(DeviceFailure, ARankNeverCalls) {

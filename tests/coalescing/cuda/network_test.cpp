@@ -118,7 +118,7 @@ void runOnNodes(const Hosts& hosts, const std::function<void(NodeMember&)>& body
   std::vector<std::future<void>> groups;
   for (const Queues queues : modes) {
     groups.push_back(std::async(std::launch::async, [&, queues] {
-      Group group(static_cast<int>(hosts.size()), queues, Form::CopyEngines);
+      Group group(static_cast<int>(hosts.size()), queues, Form::Kernel);
       group.settings.stagingBytes *= 4;  // for slots of 8 KiB
       group.opens = false;
       group.fails = fails;

@@ -5,7 +5,7 @@
 namespace fsdp::test {
 namespace {
 
-// Staged by copy engine, direct, staged by copy engine, strided, and again.
+// Of every four, the second is direct and so a kernel, and the last is strided.
 std::vector<Scenario> callsOfBothForms(int ranks, int count) {
   using enum Scalar;
   std::vector<Scenario> scenarios;
@@ -21,7 +21,7 @@ std::vector<Scenario> callsOfBothForms(int ranks, int count) {
 void expectBothForms(const DeviceRank& rank, const std::vector<Job*>& jobs) {
   for (size_t index = 0; index < jobs.size(); ++index) {
     rank.expectResult(*jobs[index], index % 4 == 1 ? Route::Direct : Route::Staged,
-                      index % 2 == 0 && rank.size > 1 ? Form::CopyEngines : Form::Kernel);
+                      index % 4 != 1 && rank.size > 1 ? Form::CopyEngines : Form::Kernel);
   }
 }
 

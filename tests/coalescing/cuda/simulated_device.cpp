@@ -143,11 +143,16 @@ void SimulatedDevice::upload(std::byte* to, const void* from, size_t bytes, Stre
   counts_.uploadedBytes += bytes;
 }
 
-void SimulatedDevice::copy(std::byte* to, const std::byte* from, size_t bytes,
-                           StreamHandle stream) {
-  push(stream, {"a copy", Engine::Copy, [=](Execution&) { vgpu::copyAndWake(to, from, bytes); }});
+void SimulatedDevice::copy(std::span<const DeviceCopy> batch, StreamHandle stream) {
+  std::vector<vgpu::Copy> copies;
+  for (const DeviceCopy& each : batch) {
+    copies.push_back({each.to, each.from, each.bytes, each.rows, each.toPitch, each.fromPitch});
+  }
+  push(stream, {"a copy", Engine::Copy,
+                [copies](Execution& run) { vgpu::copyInAnyOrder(copies, run.worker); }});
   const std::lock_guard lock(mutex_);
-  ++counts_.copies;
+  counts_.copies += static_cast<int>(batch.size());
+  ++counts_.copyBatches;
 }
 
 void SimulatedDevice::perform(std::span<const MemoryOp> batch, StreamHandle stream) {
@@ -168,6 +173,7 @@ void SimulatedDevice::launch(const KernelArguments& arguments, int blocks, Strea
                 }});
   const std::lock_guard lock(mutex_);
   ++(arguments.wholeBatch ? counts_.wholeKernels : counts_.moveKernels);
+  counts_.packetKernels += arguments.packets.words != 0 ? 1 : 0;
   counts_.mostBlocks = std::max(counts_.mostBlocks, blocks);
 }
 

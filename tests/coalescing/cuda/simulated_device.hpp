@@ -29,10 +29,12 @@ class SimulatedDevice : public Device {
   };
   // Of the work enqueued so far.
   struct Counts {
-    int wholeKernels = 0;  // those that greet and wait for peers
-    int moveKernels = 0;   // those of the copy-engine form
+    int wholeKernels = 0;   // those that greet and wait for peers
+    int moveKernels = 0;    // those of the copy-engine form
+    int packetKernels = 0;  // those of the first kind that send packets
     int mostBlocks = 0;
     int copies = 0;
+    int copyBatches = 0;
     int memoryOpBatches = 0;
     int allocations = 0;
     int frees = 0;
@@ -49,7 +51,7 @@ class SimulatedDevice : public Device {
   std::byte* allocate(size_t bytes, StreamHandle stream) override;
   void free(std::byte* data, StreamHandle stream) noexcept override;
   void upload(std::byte* to, const void* from, size_t bytes, StreamHandle stream) override;
-  void copy(std::byte* to, const std::byte* from, size_t bytes, StreamHandle stream) override;
+  void copy(std::span<const DeviceCopy> batch, StreamHandle stream) override;
   void perform(std::span<const MemoryOp> batch, StreamHandle stream) override;
   void launch(const KernelArguments& arguments, int blocks, StreamHandle stream) override;
 

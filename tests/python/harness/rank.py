@@ -86,6 +86,7 @@ class Rank:
         """This rank on another path. Only "stock" is forced: the tensors decide the others."""
         if path == "stock":
             options["path"] = "stock"
+        options = self._options_for(path) | options
         group = self.process.cached_group("fsdp", **options) if options else self.group
         return replace(self, group=group, path="stock" if self.why_stock else path)
 
@@ -97,7 +98,11 @@ class Rank:
         return replace(self, group=group, members=tuple(members))
 
     def in_new_group(self, **options):
-        return self.within(self.process.temporary_group(**options))
+        return self.within(self.process.temporary_group(**self._options_for(self.path) | options))
+
+    def _options_for(self, path):
+        # Small CUDA calls go in packets, whatever their memory.
+        return {"small_call_size": 0} if path == "direct" and self.on_cuda else {}
 
     def path_of(self, op):
         on_host = op in ("all_reduce", "all_to_all") and not self.on_cuda

@@ -33,15 +33,15 @@ def test_each_stream_has_its_own_counts(rank):
 def test_bytes_to_peers_are_those_of_the_gather(rank):
     from virtual_gpu import counting
 
-    call = AllGather(rank, Entry((4096,)))
+    call = AllGather(rank, Entry((65536,)))
     call.check()
     with rank.expect(all_gather=1), counting() as ours:
         call.issue()
-    assert (ours.launches, ours.kernel_bytes["peer"]) == ({"fsdpCollective": 1}, 2048 * 4)
+    assert (ours.launches, ours.kernel_bytes["peer"]) == ({"fsdpCollective": 1}, 32768 * 4)
     group = rank.stock_group
     with counting() as stock:
         dist.all_gather_into_tensor(call.outputs[0], call.inputs[0], group)
-    assert (stock.launches, stock.kernel_bytes["peer"]) == ({"ncclAllGather": 1}, 2048 * 4)
+    assert (stock.launches, stock.kernel_bytes["peer"]) == ({"ncclAllGather": 1}, 32768 * 4)
 
 
 @on_ranks(2, fresh=True)

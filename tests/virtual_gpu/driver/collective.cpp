@@ -27,6 +27,7 @@ class Footprint {
       // Stands for the control area, of which each call is the only user.
       tables.push_back({&arguments.controls[arguments.rank]->grid, 1, Access::Write});
     }
+    if (arguments.packets.words != 0) addPackets();
     addFactor(arguments.factor);
     for (const Step& step : steps) {
       if (step.moves()) addMove(step);
@@ -37,6 +38,16 @@ class Footprint {
   std::vector<Range> data;
 
  private:
+  // Which of the peers' two slots they go to makes no difference here.
+  void addPackets() {
+    const fsdp::PacketLayout& layout = arguments_.packets;
+    for (int peer = 0; peer < arguments_.size; ++peer) {
+      if (peer == arguments_.rank) continue;
+      data.push_back({reinterpret_cast<std::byte*>(arguments_.controls[peer]) + layout.offset,
+                      layout.words * sizeof(uint64_t), Access::Write});
+    }
+  }
+
   void addFactor(const fsdp::Factor& factor) {
     if (factor.address == nullptr) return;
     tables.push_back({factor.address, sizeOf(factor.type), Access::Read});

@@ -5,9 +5,10 @@
 
 namespace {
 
+constexpr int kInvalidValue = 1;
 constexpr int kNotSupported = 801;
 
-// Of a function with several versions we have the latest, which is the one that callers ask for.
+// Of a function with several versions we have one, which is the one that callers ask for.
 void* find(const std::string& name) {
   static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   for (const char* version : {"_v3", "_v2", ""}) {
@@ -28,7 +29,12 @@ int vgpuIgnored() {
   return 0;
 }
 
-int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long long, int* status) {
+int cuDriverGetVersion(int* version);
+
+int cuGetProcAddress_v2(const char* name, void** function, int version, unsigned long long,
+                        int* status) {
+  int driver = 0;
+  if (version != 0 && cuDriverGetVersion(&driver) == 0 && version > driver) return kInvalidValue;
   if (status != nullptr) *status = 0;
   *function = find(name);
   return 0;

@@ -16,9 +16,10 @@ class HostBlock {
     const uint32_t* abortWord;
     Worker& worker;
     Time deadline{};
-    // The latest acquire load, which is what a pause waits to see change.
+    // The latest acquire load, which is what a pause waits to see change. Null after a peek.
     const void* polled = nullptr;
     uint32_t seen = 0;
+    std::chrono::microseconds backOff{0};
   };
 
   explicit HostBlock(Context& context) : context_(&context) {}
@@ -74,6 +75,13 @@ class HostBlock {
     __atomic_store_n(at, value, __ATOMIC_RELAXED);
   }
 
+  // On a GPU the ends of kernels order one call's accesses before the next's. TSan needs it here.
+  void post(uint64_t* at, uint64_t value) const { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+  uint64_t peek(const uint64_t* at) const {
+    context_->polled = nullptr;
+    return __atomic_load_n(at, __ATOMIC_ACQUIRE);
+  }
+
   uint64_t nanoseconds() const {
     return std::chrono::nanoseconds(Time::clock::now().time_since_epoch()).count();
   }
@@ -85,7 +93,13 @@ class HostBlock {
     if (context_->worker.fault().raised()) throw Halt();
     // The kernel looks at the abort word once in many polls, which must then be quick.
     if (__atomic_load_n(context_->abortWord, __ATOMIC_RELAXED) != 0) return;
-    context_->worker.rest([&] { napOn(context_->polled, context_->seen); });
+    if (context_->polled != nullptr) {
+      return context_->worker.rest([&] { napOn(context_->polled, context_->seen); });
+    }
+    // Packets are too many to wake a thread for each.
+    using namespace std::chrono_literals;
+    context_->backOff = std::min(context_->backOff * 5 / 4 + 20us, 5000us);
+    context_->worker.rest([&] { std::this_thread::sleep_for(context_->backOff); });
   }
 
   [[noreturn]] void trap() const {

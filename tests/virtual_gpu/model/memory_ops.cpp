@@ -36,6 +36,17 @@ void copyAndWake(void* to, const void* from, size_t bytes) {
   memmove(to, from, bytes);
 }
 
+void copyInAnyOrder(std::span<const Copy> batch, Worker& worker) {
+  const size_t first = worker.draw() % batch.size();
+  for (size_t turn = 0; turn < batch.size(); ++turn) {
+    const Copy& copy = batch[(first + batch.size() - turn) % batch.size()];
+    for (size_t row = 0; row < copy.rows; ++row) {
+      copyAndWake(copy.to + row * copy.toPitch, copy.from + row * copy.fromPitch, copy.bytes);
+    }
+    if (worker.draw() % 16 == 0) worker.dawdle();
+  }
+}
+
 Operation batchOf(std::vector<MemoryOp> ops) {
   require(!ops.empty() && ops.size() < 256, "a batch has 1 to 255 operations");
   for (const MemoryOp& op : ops) {

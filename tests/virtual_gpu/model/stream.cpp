@@ -49,7 +49,7 @@ void Stream::advance(const Operation& operation) {
   enqueued_ = Time::clock::now();
   if (operation.name.empty()) return;  // part of another operation
   if (operation.engine == Engine::Kernel) ++account().counts_.launches[operation.name];
-  if (operation.engine == Engine::Copy) ++account().counts_.copies;
+  if (operation.engine == Engine::Copy) account().counts_.copies += operation.copies;
 }
 
 Queue::Task Stream::stamp(Operation operation) {

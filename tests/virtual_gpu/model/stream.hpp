@@ -32,6 +32,7 @@ struct Operation {
   Engine engine;
   std::function<void(Execution&)> body;
   bool waits = false;  // for other work, so it must never run on its caller's thread
+  size_t copies = 1;   // on a copy engine
 };
 
 enum class Locality : uint8_t { Local, Peer, Host };

@@ -1,0 +1,138 @@
+// How a device's channel chooses a call's form and staging.
+#include <bit>
+
+#include "coalescing/cuda/channel.hpp"
+#include "symm_mem/error.hpp"
+
+namespace fsdp {
+namespace {
+
+uint64_t mix(uint64_t hash, uint64_t value) {
+  constexpr uint64_t kOddAndIrregular = 0x9e3779b97f4a7c15;
+  return (hash ^ value) * kOddAndIrregular;
+}
+
+}  // namespace
+
+uint64_t DeviceChannel::Launch::fingerprint() const {
+  return mix(plan->fingerprint, pairing);
+}
+
+void DeviceChannel::reserveStaging(const Call& call, StreamHandle stream) {
+  if (!deviceStaging_.hasLarge()) prepare(call, stream, 0);
+}
+
+DeviceChannel::Launch DeviceChannel::prepare(const Call& call, StreamHandle stream,
+                                             uint64_t capture) {
+  Launch wanted = choose(call, capture != 0, /*withLargeStaging=*/true);
+  enforcePolicy(wanted);
+  if (!wanted.usesLargeStaging() || deviceStaging_.hasLarge()) return wanted;
+
+  growStaging(wanted, stream, capture);
+  Launch launch = choose(call, capture != 0, deviceStaging_.hasLarge());
+  if (deviceStaging_.hasLarge()) return launch;
+  if (policy_ == RoutePolicy::NoFallback) {
+    throw CallRejected(
+        concat(titleOf(*launch.plan),
+               " would fall back, which the option strict forbids: ", whyNoLargeStaging_));
+  }
+  launch.whySlower = whyNoLargeStaging_;
+  return launch;
+}
+
+// The staging follows from the shape, so ranks agree on it. Kernel and copy engines may differ.
+DeviceChannel::Launch DeviceChannel::choose(const Call& call, bool captured,
+                                            bool withLargeStaging) {
+  const auto launchIn = [&](StagingKind staging, RoutePolicy policy, Form form) {
+    auto plan = deviceStaging_.plans(staging).planFor(call.shape);
+    Offer offer(*plan, call, pools_, policy);
+    return Launch{call, std::move(plan), std::move(offer), staging, form};
+  };
+  const bool stages = policy_ != RoutePolicy::Direct;
+  const bool isSmall = stages && deviceStaging_.fitsPackets(call.shape);
+  if (isSmall && whyDisabled(Form::Packets).empty() && whyDisabled(Form::Kernel).empty()) {
+    // Also with symmetric buffers, which peers could read only after a trip, and release in
+    // another.
+    return launchIn(StagingKind::Packets, RoutePolicy::Staged, Form::Packets);
+  }
+
+  const bool isLarge = stages && withLargeStaging && deviceStaging_.wantsLarge(call.shape);
+  Launch launch =
+      launchIn(isLarge ? StagingKind::Large : StagingKind::TwoSlots, policy_, Form::Kernel);
+  if (!captured) preferCopyEngines(launch);
+  if (isSmall) launch.whySlower = whyDisabled(Form::Packets);
+  if (!whyDisabled(launch.form).empty()) {
+    launch.whySlower = whyDisabled(launch.form);
+    launch.form = launch.form == Form::Kernel ? Form::CopyEngines : Form::Kernel;
+    launch.pairings.clear();
+    launch.pairing = 0;
+  }
+  return launch;
+}
+
+// Copy engines need their addresses now, so they touch only staging and paired buffers.
+void DeviceChannel::preferCopyEngines(Launch& launch) const {
+  const CallShape& shape = launch.call.shape;
+  if (!suitsCopyEngines(shape, topology_.size, settings_.copyEngineBytes)) return;
+  if (launch.offer.now == 0) {
+    const int shards = shape.collective == Collective::AllGather ? topology_.size : 1;
+    const size_t longestRound = launch.plan->stagingBytes / kStagingSlots * shards;
+    if (longestRound >= std::min(settings_.copyEngineBytes, kCopyEngineBytes) &&
+        launch.call.factor.address == nullptr) {
+      launch.form = Form::CopyEngines;
+    }
+    return;
+  }
+  if (shape.collective != Collective::AllGather) return;
+
+  std::vector<const PeerPools::Pairing*> pairings;
+  uint64_t name = 0;
+  for (const Segment& segment : shape.segments) {
+    pairings.push_back(nullptr);  // the shard, which peers do not read
+    for (size_t part = 1; part < segment.bufferCount(); ++part) {
+      const size_t buffer = pairings.size();
+      const uint64_t bytes = launch.plan->buffers[buffer].bytes;
+      pairings.push_back(pools_.pairingOf({launch.call.buffers[buffer], bytes}));
+      if (bytes == 0) continue;
+      if (pairings.back() == nullptr) return;
+      name = mix(name, pairings.back()->id);
+    }
+  }
+  launch.pairings = std::move(pairings);
+  launch.form = Form::CopyEngines;
+  launch.pairing = name | 1;
+}
+
+void DeviceChannel::enforcePolicy(const Launch& launch) const {
+  const Offer& offer = launch.offer;
+  if (offer.now != 0 || launch.plan->directRoutes == 0) return;
+  const std::string reason = offer.fallbackReason(pools_);
+  if (policy_ == RoutePolicy::Direct || (policy_ == RoutePolicy::NoFallback && !reason.empty())) {
+    throw CallRejected(
+        concat(titleOf(*launch.plan), " cannot take the direct path, which the option ",
+               policy_ == RoutePolicy::Direct ? "path" : "strict",
+               " demands: ", reason.empty() ? "the tensors are not symmetric" : reason));
+  }
+}
+
+void DeviceChannel::growStaging(const Launch& launch, StreamHandle stream, uint64_t capture) {
+  // Memory may come free later, but each try waits for the peers' hosts. So tries thin out.
+  if (!std::has_single_bit(++callsWithoutLargeStaging_)) return;
+  const auto grow = [&] {
+    try {
+      settings_.onStagingGrown(
+          deviceStaging_.mapLarge(settings_.stagingArea(), device_, provider_, rendezvous_));
+    } catch (const Unavailable& error) {
+      whyNoLargeStaging_ = concat("the staging for large calls could not be made: ", error.what());
+    }
+  };
+  if (capture != 0) return grow();
+  // Watched as the call itself, so that a peer in another call is a mismatch, and not a timeout.
+  watch({.plan = launch.plan,
+         .firstCall = nextCall_,
+         .fingerprint = launch.fingerprint(),
+         .finished = [] {}},
+        stream, grow);
+}
+
+}  // namespace fsdp

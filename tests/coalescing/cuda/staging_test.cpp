@@ -1,0 +1,85 @@
+// The large staging is made by the first call that needs it, and groups can share one.
+#include <numeric>
+
+#include "tests/coalescing/cuda/device_rank.hpp"
+#include "tests/coalescing/cuda/layouts.hpp"
+
+namespace fsdp::test {
+namespace {
+
+constexpr size_t kLargeBytes = 2 * kMinStagingBytes;
+
+Group withLargeStaging(Group group) {
+  group.settings.smallStagingBytes = kMinStagingBytes;
+  group.settings.stagingBytes = kLargeBytes;
+  group.opens = false;
+  return group;
+}
+
+class LargeStaging : public EveryGroup {};
+
+// Calls on two streams, in two groups and in a graph would all overwrite each other's.
+TEST_P(LargeStaging, IsMadeOnceForTheGroupsThatShareIt) {
+  runOnDevices(withLargeStaging(group(Form::CopyEngines)), [&](DeviceRank& rank) {
+    size_t grown = 0;
+    DeviceSettings settings = rank.group.settings;
+    settings.stagingArea = [area = std::make_shared<StagingArea>()] { return area; };
+    settings.onStagingGrown = [&](size_t bytes) { grown += bytes; };
+    rank.open(rank.rendezvous, settings);
+    std::vector<int> everyone(size());
+    std::iota(everyone.begin(), everyone.end(), 0);
+    Rendezvous second = rank.rendezvous.among(everyone);
+    settings.stagingBytes *= 2;  // which it cannot have
+    const auto other =
+        DeviceChannel::open(second, rank.pool, rank.hostMemory, rank.device, settings);
+
+    rank.expectResult(
+        rank.run(Scenario(Collective::AllGather, size()).add(Scalar::F32, Scalar::F32, 2048)),
+        Route::Staged);
+    EXPECT_EQ(grown, 0U);
+
+    Job& captured = rank.prepare(plainCall(Collective::AllGather, size(), 9));
+    StreamHandle stream = rank.streams[0].get();
+    const auto graph = rank.device.capture(stream, [&] { rank.submit(captured, 0); });
+    std::vector<Job*> jobs;
+    for (int turn = 0; turn < 5; ++turn) {
+      const auto collective = turn % 3 == 0 ? Collective::ReduceScatter : Collective::AllGather;
+      rank.enqueue = std::bind_front(&DeviceChannel::enqueue,
+                                     turn % 2 == 0 ? rank.channel.get() : other.get());
+      rank.submit(*jobs.emplace_back(&rank.prepare(plainCall(collective, size(), turn))), turn % 2);
+      if (turn == 1) graph(stream);
+    }
+    rank.finish();
+    other->drain();
+    EXPECT_EQ(grown, kLargeBytes);
+    rank.expectResult(captured, Route::Staged, Form::Kernel);
+    for (const Job* job : jobs) rank.expectResult(*job, Route::Staged, Form::CopyEngines);
+    rank.barrier();
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Simulated, LargeStaging, EveryGroup::from(2), EveryGroup::name);
+
+TEST(LargeStagingOfOneRank, ThatDoesNotFitLeavesCallsInTheSmallUntilItDoes) {
+  runOnDevices(withLargeStaging({3, Queues::PerStream, Form::Kernel}), [](DeviceRank& rank) {
+    rank.open();
+    const auto reasonOfCall = [&](uint64_t seed, bool outOfMemory) {
+      Job& job = rank.prepare(plainCall(Collective::ReduceScatter, 3, seed));
+      rank.memory.outOfMemory = outOfMemory && rank.rank == 1;
+      rank.submit(job, 0);
+      rank.memory.outOfMemory = false;
+      rank.finish();
+      rank.expectResult(job, Route::Staged);
+      return job.outcome.value_or(Outcome{}).fallbackReason;
+    };
+    const std::string reason =
+        "the staging for large calls could not be made: on rank 1, out of memory";
+    EXPECT_EQ(reasonOfCall(1, true), reason);
+    EXPECT_EQ(reasonOfCall(2, true), reason);
+    EXPECT_EQ(reasonOfCall(3, false), reason);  // it does not try each time
+    EXPECT_EQ(reasonOfCall(4, false), "");
+  });
+}
+
+}  // namespace
+}  // namespace fsdp::test

@@ -1,0 +1,99 @@
+"""What each form of the CUDA executor costs the device and the driver, with default options."""
+
+import os
+import signal
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from fsdp_backend._process_group import backend_of
+from harness import each, on_ranks
+from harness.calls import SHARDED, AllGather, Entry, ReduceScatter
+from harness.errors import assert_mentions
+
+pytestmark = pytest.mark.virtual_gpu_only
+
+MIB = 2**20
+SMALL = Entry((1024,))
+LARGE = Entry((2 * MIB + 3,))
+
+
+def device_memory():
+    """What the process holds outside torch's allocator."""
+    import virtual_gpu
+
+    torch.cuda.synchronize()
+    return virtual_gpu.counts().memory - torch.cuda.memory_reserved()
+
+
+@on_ranks(2, slow=[8])
+@each("collective", SHARDED)
+def test_a_small_call_is_one_launch_and_one_trip(rank, collective):
+    """Rank 0 is stopped before its peers begin, so it can answer nothing that they send."""
+    from virtual_gpu import counting
+
+    collective(rank, SMALL).check()
+    call = collective(rank, SMALL, seed=1)
+    first = rank.process.folder / "first-rank"
+    with counting() as counts:
+        if rank.index == 0:
+            first.write_text(str(os.getpid()))
+            call.issue()
+            time.sleep(0.5)  # for its kernel to send
+            rank.process.signal("sent")
+        else:
+            rank.process.wait_for("sent", 0)
+            process = int(first.read_text())
+            os.kill(process, signal.SIGSTOP)
+            try:
+                while Path(f"/proc/{process}/stat").read_text().rsplit(")")[-1].split()[0] != "T":
+                    time.sleep(0.001)
+                call.issue()
+                done, deadline = torch.cuda.current_stream().record_event(), time.monotonic() + 20
+                while not done.query():
+                    assert time.monotonic() < deadline, "the call waits for a second trip"
+                    time.sleep(0.002)
+                rank.process.signal("done")
+                rank.process.wait_for("done", *range(1, rank.size))
+            finally:
+                os.kill(process, signal.SIGCONT)
+    call.verify()
+    assert (counts.launches, counts.copies) == ({"fsdpCollective": 1}, 0)
+
+
+@on_ranks(2)
+def test_small_symmetric_calls_go_in_packets_too(rank):
+    for collective in SHARDED:
+        assert not collective(replace(rank, path="direct"), SMALL).check("staged").fallbacks
+
+
+@on_ranks(2, fresh=True)
+def test_large_staging_is_made_by_the_first_large_call_and_can_be_shared(rank):
+    before = device_memory()
+    AllGather(rank, SMALL).check()
+    assert device_memory() - before <= 4 * MIB
+    AllGather(rank, LARGE).check()
+    assert 144 * MIB < device_memory() - before <= 148 * MIB
+
+    other = rank.in_new_group()
+    backend_of(other.group)._share_staging(backend_of(rank.group), rank.device)
+    calls = [
+        SHARDED[turn // 2](each, LARGE, seed=turn) for turn, each in enumerate([rank, other] * 2)
+    ]
+    # Each on its own group's stream, so only the staging orders them.
+    for work in [call.issue(async_op=True) for call in calls]:
+        work.wait()
+    for call in calls:
+        call.verify()
+    assert device_memory() - before <= 152 * MIB
+    assert other.memory()["staging_bytes"] < 2 * MIB < rank.memory()["staging_bytes"]
+
+
+@on_ranks(2, env={"VGPU_MEMORY_MB": "128"})
+def test_a_large_call_runs_where_its_staging_does_not_fit(rank):
+    [(op, reason)] = ReduceScatter(rank, LARGE).check().fallbacks
+    assert op == "reduce_scatter"
+    assert_mentions(reason, "the staging for large calls could not be made", "out of memory")
