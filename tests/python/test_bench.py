@@ -72,15 +72,17 @@ def run_on_two_ranks(folder, device_type, source):
 @pytest.mark.both_devices
 def test_every_part_runs_and_the_sweep_has_a_row_for_every_combination(device_type, tmp_path):
     # Three ranks, so that the size has to be rounded and the block's shards are uneven.
+    parts = [part for part in PARTS if part != "thresholds" or not gives_times(device_type)]
     flags = (
-        f"--parts block,sizes,step --ops {','.join(OPS)} --sizes 4KiB --ranks 3 --width 64 "
+        f"--parts {','.join(parts)} --ops {','.join(OPS)} --sizes 4KiB --ranks 3 --width 64 "
         f"--tokens 16 --layers 2 --steps 1 --device {device_type} --json {tmp_path}/results.json"
     )
     bench = run_python(*BENCH, *flags.split())
 
     assert bench.returncode == 0, bench.stdout + bench.stderr
     assert "Warning" not in bench.stderr
-    paths = {"ordinary": "staged", "symmetric": "direct"}
+    # On CUDA a call this small goes in packets, whatever its buffers.
+    paths = {"ordinary": "staged", "symmetric": "staged" if device_type == "cuda" else "direct"}
     delegated = {"all_reduce": "stock", "all_to_all": "stock"} if device_type == "cuda" else {}
     combinations = list(product(OPS, ["float32", "bfloat16"], paths))
     assert sweep_rows(bench) == [
@@ -111,6 +113,10 @@ def test_every_part_runs_and_the_sweep_has_a_row_for_every_combination(device_ty
         theirs, ours = document["step"][2:]
         assert theirs["peak_bytes"] > theirs["outside_torch_bytes"] == 0
         assert ours["peak_bytes"] > ours["outside_torch_bytes"] > 0
+        rows = document["thresholds"]
+        assert [(row["option"], row["on"]["right"], row["off"]["seconds"]) for row in rows] == [
+            ("small_call_size", True, None)
+        ] * 2
     assert "attached to FSDP2 on 3" in bench.stdout + bench.stderr
 
 
@@ -195,10 +201,9 @@ def test_a_failed_rank_ends_the_others(tmp_path):
         ("--plot results.txt", "--plot: expected a name that ends in .png"),
         ("--no-timing --plot results.png", "--plot: with --no-timing there is nothing to draw"),
         ("--width 100", "--width: expected a multiple of the 32 heads, got '100'"),
-        (
-            "--parts block --sizes 4k",
-            "--parts: --ops, --sizes, --dtypes, --buffers and --plot",
-        ),
+        ("--parts block --sizes 4k", "--parts: --sizes needs the part sizes or thresholds"),
+        ("--parts step --ops all_gather", "--plot need the part sizes"),
+        ("--parts thresholds", "thresholds needs 2 or more ranks, each with its own GPU"),
         ("--parts step --ranks 1", "--parts: step needs 2 ranks"),
         ("--device cuda", "--device: torch sees no GPU"),
     ],

@@ -111,7 +111,7 @@ def measure_symmetric_buffers(rank):
     """With the timing loops, which the benchmark's command leaves out on a virtual GPU."""
     dist.all_reduce(torch.zeros(1, device=rank.device))  # connects NCCL
     place = Rank(rank.index, rank.device, Layout("cuda", rank.size, rank.size), dist.HashStore())
-    case = Case("all_gather", torch.float32, 4 * KIB)
+    case = Case("all_gather", torch.float32, 128 * KIB)
     results = measure(case, ["symmetric"], rank.process.cached_group("fsdp"), Session(place))
     assert all(result.right and result.is_timed for result in results)
     return [(result.backend, result.buffers, result.path) for result in results]

@@ -117,8 +117,12 @@ def _choose_settings(
     parts = flags.parts or (PARTS if layout.has_peer_gpus and not asks_for_sizes else ["sizes"])
     if flags.no_timing and flags.plot:
         parser.error("argument --plot: with --no-timing there is nothing to draw")
-    if "sizes" not in parts and (asks_for_sizes or flags.plot):
-        parser.error("argument --parts: --ops, --sizes, --dtypes, --buffers and --plot need sizes")
+    if "sizes" not in parts and (flags.ops or flags.dtypes or flags.buffers or flags.plot):
+        parser.error("argument --parts: --ops, --dtypes, --buffers and --plot need the part sizes")
+    if flags.sizes and not {"sizes", "thresholds"} & set(parts):
+        parser.error("argument --parts: --sizes needs the part sizes or thresholds")
+    if "thresholds" in parts and not layout.has_peer_gpus:
+        parser.error("argument --parts: thresholds needs 2 or more ranks, each with its own GPU")
     if "step" in parts and layout.world_size < 2:
         parser.error("argument --parts: step needs 2 ranks: with one, FSDP2 runs no collectives")
 

@@ -14,7 +14,7 @@ def stock_sizes(comparisons: Sequence[Comparison]) -> str:
     ranges = []
     for name in SIZED_OPS:
         own = [each for each in comparisons if OPS[each.case.op].collective == name]
-        ranges += [f"{name}:{_spell(least)}-{_spell(most)}" for least, most in _lost_ranges(own)]
+        ranges += [f"{name}:{spell(least)}-{spell(most)}" for least, most in _lost_ranges(own)]
     return ",".join(ranges)
 
 
@@ -34,8 +34,9 @@ def _lost_ranges(comparisons: Sequence[Comparison]) -> Iterator[tuple[int, int]]
             yield min(least, *ran), most
 
 
-def _spell(nbytes: int) -> str:
+def spell(nbytes: int) -> str:
+    """Exactly, as an option takes it."""
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if nbytes % scale == 0:
+        if nbytes and nbytes % scale == 0:
             return f"{nbytes // scale}{unit}"
     return str(nbytes)

@@ -13,9 +13,10 @@ from fsdp_backend.bench.overlap import Matmul
 from fsdp_backend.bench.results import write_json
 from fsdp_backend.bench.session import Outcome, Session
 from fsdp_backend.bench.sweep import run_sweep
+from fsdp_backend.bench.thresholds import run_thresholds
 
 # In the order in which they run.
-PARTS = ("block", "sizes", "step")
+PARTS = ("block", "sizes", "step", "thresholds")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ def _run_part(part: str, session: Session, settings: Settings) -> Outcome:
         return run_block(session, settings.workload.width)
     if part == "sizes":
         return run_sweep(session, settings.cases, settings.buffers)
+    if part == "thresholds":
+        return run_thresholds(session, [case.size for case in settings.cases])
     # Not at the top: FSDP2 is slow to load, and most runs on the host do without it.
     from fsdp_backend.bench.step import run_step
 

@@ -39,7 +39,7 @@ class Session:
 class Outcome:
     """The same on all ranks."""
 
-    rows: list[Any]  # dataclasses, for the JSON file
+    rows: list[Any]  # for the JSON file
     problem: str | None = None  # what fails the run. A time never does
     verdicts: list[str] = field(default_factory=list)
     overrides: dict[str, str] = field(default_factory=dict)  # by the option's name

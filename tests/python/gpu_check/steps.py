@@ -95,12 +95,13 @@ def _sanitizer(virtual: bool) -> Step:
 def _collectives(folder: Path, gpus: int, virtual: bool) -> Step:
     flags = "--device cuda --dtypes bfloat16 --ops reduce_scatter,all_gather"
     if virtual:
-        flags += " --parts block,sizes,step --sizes 4KiB,2MiB"
+        flags += " --parts block,sizes,step,thresholds --sizes 4KiB,2MiB"
         flags += " --width 128 --tokens 16 --layers 2 --steps 1"
     elif gpus == 1:  # the ranks take turns on it
         flags += " --parts block,sizes --sizes 4KiB,2MiB,32MiB --width 1024 --no-timing"
     else:
-        flags += " --parts block,sizes,step --sizes 4KiB,2MiB,32MiB,512MiB --layers 4 --steps 5"
+        flags += " --parts block,sizes,step,thresholds --sizes 4KiB,2MiB,32MiB,512MiB"
+        flags += " --layers 4 --steps 5"
     results = folder / "collectives.json"
     results.unlink(missing_ok=True)
     command = [*_python(f"-m fsdp_backend.bench {flags}"), "--json", str(results)]
