@@ -23,8 +23,7 @@ void pullFromPeers(ScheduleBuilder& builder, const Round& pieces, SourceOn sourc
 void scheduleStaged(ScheduleBuilder& builder) {
   builder.fitSlots(Collective::AllGather, 1);
   const auto rounds = builder.cut(builder.slotBytes(), Collective::AllGather);
-  // Packets leave before the ranks have compared their calls, and no output may change until then.
-  const bool hasMet = builder.stagingKind() != StagingKind::Packets;
+  const StagingKind kind = builder.stagingKind();
   const auto staged = [&](const Piece& piece, size_t round, int on) {
     return builder.staging(piece, round, 0, on, builder.segmentOf(piece).gatheredType());
   };
@@ -34,18 +33,21 @@ void scheduleStaged(ScheduleBuilder& builder) {
       [&](size_t round) {
         for (const Piece& piece : rounds[round]) {
           builder.copy(piece, self, staged(piece, round, self), builder.shard(piece, self));
-          if (hasMet) placeOwnShard(builder, piece);  // while it is in cache
+          if (kind == StagingKind::TwoSlots) placeOwnShard(builder, piece);  // while it is in cache
         }
       },
       [&](size_t round) {
         pullFromPeers(builder, rounds[round],
                       [&](const Piece& piece, int peer) { return staged(piece, round, peer); });
-        if (hasMet) return;
-        for (const Piece& piece : rounds[round]) placeOwnShard(builder, piece);
       });
-  if (builder.stagingKind() == StagingKind::Large && !rounds.empty()) {
-    releaseBuffers(builder, rounds.size());
-  }
+  if (kind == StagingKind::TwoSlots || rounds.empty()) return;
+
+  // Last, so that no peer waits for it. Also, packets leave before the ranks have compared their
+  // calls, and no output may change until then.
+  builder.setLane(Lane::Send);
+  for (const Piece& piece : builder.whole()) placeOwnShard(builder, piece);
+  builder.setLane(Lane::Receive);
+  if (kind == StagingKind::Large) releaseBuffers(builder, rounds.size());
 }
 
 void scheduleDirect(ScheduleBuilder& builder, Route route) {

@@ -33,12 +33,12 @@ ScheduleBuilder::ScheduleBuilder(const Topology& topology, std::span<const Segme
 }
 
 void ScheduleBuilder::fitSlots(Collective collective, int cells) {
-  // More would hide little more, and each costs the host several driver calls.
-  constexpr uint64_t kEnoughRounds = 4;
+  // Each costs the host several driver calls, and more would hide little more. A gather has only
+  // its own shard's cast to hide.
+  const uint64_t enough = collective == Collective::AllGather ? 2 : 4;
   const uint64_t bytes = stagedBytes(collective, segments_);
   if (topology_.staging != StagingKind::Large || bytes == 0) return;
-  const auto rounds =
-      std::clamp<uint64_t>(bytes * size() / topology_.leastRoundBytes, 1, kEnoughRounds);
+  const auto rounds = std::clamp<uint64_t>(bytes * size() / topology_.leastRoundBytes, 1, enough);
   slotBytes_ = std::min(slotBytes_, cells * roundUp((bytes + rounds - 1) / rounds, kCellAlignment));
   slots_ = topology_.stagingBytes / slotBytes_;
 }

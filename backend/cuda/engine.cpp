@@ -147,15 +147,13 @@ WorkPtr CudaEngine::callNccl(const Turn& turn, bool async, c10::function_ref<Wor
 }
 
 bool CudaEngine::isBeingCaptured() {
-  return isCapturing(queue_.currentStream());
+  return queue_.isBeingCaptured();
 }
 
 // For a call on NCCL's own stream, this is the end of the check. NCCL's watchdog follows the rest.
 Attendance::IsOver CudaEngine::endOfCall() {
   if (!kBuiltWithCuda) return {};
-  auto event = std::make_shared<c10::Event>(at::kCUDA);
-  event->record(queue_.currentStream());
-  return [device = device_, end = forAnyThread(std::move(event))] {
+  return [device = device_, end = forAnyThread(queue_.markEnd())] {
     return queryBesideCaptures(device, [&] { return end->query(); });
   };
 }

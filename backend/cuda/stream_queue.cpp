@@ -1,10 +1,24 @@
 #include "backend/cuda/stream_queue.hpp"
 
+#include <c10/util/ScopeExit.h>
+
 #include <thread>
 
 #include "backend/cuda/gpu.hpp"
 
 namespace fsdp {
+namespace {
+
+// The job whose body this thread is running.
+struct RunningJob {
+  const StreamQueue* queue;
+  bool isCaptured;
+  std::shared_ptr<c10::Event> done;
+  bool hasEnded = false;
+};
+thread_local RunningJob* runningJob = nullptr;
+
+}  // namespace
 
 void LateFailure::set(const std::string& message) {
   const std::lock_guard lock(mutex_);
@@ -109,6 +123,19 @@ c10::Stream StreamQueue::currentStream() const {
   return currentStreamOn(device_);
 }
 
+bool StreamQueue::isBeingCaptured() const {
+  if (runningJob != nullptr && runningJob->queue == this) return runningJob->isCaptured;
+  return isCapturing(currentStream());
+}
+
+std::shared_ptr<c10::Event> StreamQueue::markEnd() const {
+  const bool inJob = runningJob != nullptr && runningJob->queue == this;
+  auto event = inJob ? runningJob->done : std::make_shared<c10::Event>(device_.type());
+  event->record(currentStream());
+  if (inJob) runningJob->hasEnded = true;
+  return event;
+}
+
 WorkPtr StreamQueue::submit(Job job) {
   const RelaxedCaptureMode relaxed(device_);
   const c10::Stream current = currentStream();
@@ -132,13 +159,16 @@ WorkPtr StreamQueue::submit(Job job) {
   if (latest.event && latest.stream != stream) latest.event->block(stream);
 
   std::exception_ptr error;
+  RunningJob running{this, capture != 0, done};
   try {
+    const auto restore =
+        c10::make_scope_exit([outer = std::exchange(runningJob, &running)] { runningJob = outer; });
     const c10::StreamGuard onStream(stream);
     runBody(job.body);
   } catch (const std::exception&) {
     error = std::current_exception();  // some of it may be on the stream all the same
   }
-  done->record(stream);
+  if (!running.hasEnded) done->record(stream);
   const auto held = stream != current ? std::make_shared<Held>(std::move(job.body)) : nullptr;
   latest = {done, stream};
   if (held && capture == 0) held_.emplace_back(done, held);

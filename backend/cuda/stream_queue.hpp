@@ -25,6 +25,10 @@ class StreamQueue {
   StreamQueue(at::Device device, int rank);
 
   WorkPtr submit(Job job);
+  // Any thread may call these two. Within a job of this queue they spare the driver some calls.
+  bool isBeingCaptured() const;
+  // An event after the current stream's work so far. A job must enqueue nothing after it.
+  std::shared_ptr<c10::Event> markEnd() const;
   c10::Stream currentStream() const;
   c10::Stream ownStream() const { return ownStream_; }
   // The end of the latest call outside a graph; null before the first.

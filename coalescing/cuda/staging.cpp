@@ -78,6 +78,7 @@ size_t DeviceStaging::mapLarge(std::shared_ptr<StagingArea> area, Device& device
   area->window_ = large_.emplace(provider, rendezvous, topology.stagingBytes, area->window_).own();
   if (isNew) area->bytes_ = topology.stagingBytes;
   largePlans_ = PlanCache(topology);
+  area->latestUser_ = nullptr;  // which may have had this address
   area_ = std::move(area);
   mappedArea_ = area_.get();
   return isNew ? topology.stagingBytes : 0;
@@ -88,7 +89,10 @@ void DeviceStaging::withLarge(StreamHandle stream, uint64_t capture,
   if (area_->spoilt_) throw Unavailable("a group with which it shares its staging has failed");
   const std::lock_guard lock(area_->mutex_);
   CallOrder& order = area_->order_.value();  // NOLINT(bugprone-unchecked-optional-access)
-  order.enter(stream, capture);
+  // A channel orders its own calls. Any graph may be replayed next, though.
+  const bool followsOwnCall = std::exchange(area_->latestUser_, this) == this;
+  area_->isInGraph_ |= capture != 0;
+  if (!followsOwnCall || area_->isInGraph_) order.enter(stream, capture);
   enqueue();
   order.leave(stream, capture);
 }

@@ -26,6 +26,8 @@ class StagingArea {
   std::shared_ptr<const Window> window_;
   size_t bytes_ = 0;
   std::optional<CallOrder> order_;
+  const void* latestUser_ = nullptr;
+  bool isInGraph_ = false;
   std::atomic<bool> spoilt_{false};
 };
 
