@@ -22,8 +22,10 @@ ROWS: dict[str, tuple[Callable[[Any], float], str]] = {
     "Their memory traffic": (lambda c: c.extra_bytes / c.block_bytes, "{:.2f} N"),
     "Collectives ordered against the layer beside them": (lambda c: len(c.ordered), "{}"),
     "Bytes that SMs move between a node's GPUs": (lambda c: c.sm_bytes / c.block_bytes, "{:.2f} N"),
-    "Driver calls to reduce a block": (lambda c: c.calls_to_reduce.total(), "{}"),
-    "Driver calls to gather it": (lambda c: c.calls_to_gather.total(), "{}"),
+    "Driver calls to reduce a block": (lambda c: c.reducing_calls, "{}"),
+    "  with queries of the context and of captures": (lambda c: c.calls_to_reduce.total(), "{}"),
+    "Driver calls to gather it": (lambda c: c.gathering_calls, "{}"),
+    "  with those queries": (lambda c: c.calls_to_gather.total(), "{}"),
     "Launches and copies of a 4 KiB call": (lambda c: c.small_call_operations, "{}"),
     "Peak memory, with staging": (lambda c: c.peak_memory / MIB, "{:.0f} MiB"),
 }

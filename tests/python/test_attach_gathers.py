@@ -1,5 +1,7 @@
 """The FSDP2 adapter's all-gathers, under each way in which a program can drive them."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -25,6 +27,7 @@ from harness.adapter import (
     unattached,
     usual_calls,
 )
+from harness.gpus import never_finished, take_free_blocks
 
 
 def prefetching_two_ahead(rank):
@@ -179,8 +182,11 @@ def test_resharding_to_fewer_ranks(rank):
     if torch.__version__ < "2.16":  # later releases drop such a gather
         model = models[0]
         model(batch(rank, model))
-        handle = model[1].unshard(async_op=True)
-        model[1].reshard()
+        with never_finished() if rank.on_cuda else contextlib.nullcontext():
+            handle = model[1].unshard(async_op=True)
+            model[1].reshard()
+            if rank.on_cuda:
+                take_free_blocks()
         with pytest.raises(RuntimeError, match="resharded between its unshard and the wait"):
             handle.wait()
 

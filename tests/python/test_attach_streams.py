@@ -27,7 +27,7 @@ from harness.adapter import (
     unattached,
 )
 from harness.data import assert_all_same
-from harness.gpus import VIRTUAL
+from harness.gpus import VIRTUAL, never_finished, take_free_blocks
 
 pytestmark = pytest.mark.cuda_only
 
@@ -129,13 +129,13 @@ def dropping_a_model_during_a_gather(rank):
     kept = list(model.parameters())  # FSDP2 too would still be reading these
     model[0].set_modules_to_forward_prefetch([model[1]])
     run_in_order(model, [0])
-    with torch.no_grad():
+    with never_finished(), torch.no_grad():
         model(batch(rank, model))
-    del model
-    for _ in range(3):
-        gc.collect()
-    blocks = [torch.ones(NARROW, NARROW, device=rank.device) for _ in range(12)]
-    return torch.nn.ParameterList(kept[: len(blocks)])
+        del model
+        for _ in range(3):
+            gc.collect()
+        take_free_blocks()
+    return torch.nn.ParameterList(kept)
 
 
 @on_ranks(2)
@@ -147,6 +147,7 @@ def test_no_block_is_reused_while_another_stream_has_it(rank, program):
     assert_usual_paths(rank, check_against_unattached(rank, program))
 
 
+@pytest.mark.slow
 @on_ranks(4, fresh=True)
 def test_resharding_during_an_unused_prefetch_over_fewer_ranks(rank):
     def program(rank, **arguments):
@@ -184,12 +185,15 @@ def test_replays_of_a_captured_step_among_eager_steps(rank):
         leave_an_allocation_for_the_third_layer(model)
     with torch.cuda.graph(graph, stream=side):
         one_step(model)
-    torch.cuda.empty_cache()  # a replay would fault in any block that is not the graph's own
+    with torch.cuda.stream(side):
+        others = take_free_blocks()
+    torch.cuda.synchronize()
     with rank.record() as activity:
         for _ in range(2):
             graph.replay()
             one_step(model)
     assert_usual_paths(rank, activity)
+    assert all(block.all() and block.max() == 1 for block in others), "a replay wrote outside"
     for _ in range(5):
         one_step(expected)
     assert_all_same(shards(model), shards(expected), "the parameters")

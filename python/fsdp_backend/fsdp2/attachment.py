@@ -43,8 +43,8 @@ class Attachment:
         return self._model.post_forward_group(group) if ours else group
 
     def reducing_groups(self) -> list[Any]:
-        mesh = self._unit.mesh_info
-        return [mesh.shard_process_group, getattr(mesh, "replicate_process_group", None)]
+        roles = ("shard", "reduce_scatter", "replicate")
+        return [getattr(self._unit.mesh_info, f"{role}_process_group", None) for role in roles]
 
     def naming(self, parameters: list[Any], groups: list[Any]) -> AbstractContextManager[None]:
         """Labels the block's calls on these groups, also those of FSDP2 or of a user's hook."""
@@ -142,7 +142,8 @@ class Attachment:
         **kwargs: Any,
     ) -> Any:
         comm = reduce_scatter_comm
-        link = self._model.link(reduce_scatter_group, self._unit.device)
+        separate = reduce_scatter_group is not self._unit.mesh_info.shard_process_group
+        link = self._model.link(reduce_scatter_group, self._unit.device, separate)
         if link is not None and link.why_stock is None and self._reduces_by_default():
             if (gradients := plain_tensors(unsharded_grads)) is None:
                 link.backend._count_fallback(

@@ -29,7 +29,7 @@ def forbidden_by_strict(error: dist.DistBackendError) -> bool:
     return "the option strict" in str(error)
 
 
-def _why_unavailable(group: dist.ProcessGroup, device: torch.device) -> str | None:
+def _why_unavailable(group: dist.ProcessGroup, nothing: torch.Tensor) -> str | None:
     """Collective. Opens the group's fast path, or says why it has none, alike on all ranks."""
 
     def refusals() -> Counter[str]:
@@ -38,7 +38,7 @@ def _why_unavailable(group: dist.ProcessGroup, device: torch.device) -> str | No
 
     before = refusals()
     try:
-        register(torch.empty(0, device=device), group=group)
+        register(nothing, group=group)
     except dist.DistBackendError as error:
         if not forbidden_by_strict(error):
             raise
@@ -53,12 +53,13 @@ class Link:
         self, group: dist.ProcessGroup, backend: ProcessGroupFSDP, device: torch.device
     ) -> None:
         self.group, self.backend, self.device = group, backend, device
+        self.nothing = torch.empty(0, device=device)
         self.strict = backend._options._strict
         path = backend._options._path.name
         self.wants_symmetric = path != "staged"
-        self.why_stock = (
-            "the option path asks for it" if path == "stock" else _why_unavailable(group, device)
-        )
+        self.why_stock: str | None = "the option path asks for it"
+        if path != "stock":
+            self.why_stock = _why_unavailable(group, self.nothing)
         node = report(group)["node"].get(device.type, ())
         self.spans_nodes = 0 < len(node) < group.size()
 
@@ -71,6 +72,7 @@ class Model:
         self.units: set[Any] = set()
         self.lookahead = Lookahead()
         self._links: dict[dist.ProcessGroup, Link | None] = {}
+        self._staging_of: dict[bool, ProcessGroupFSDP] = {}  # by `separate`
         self._post_forward_groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
 
     @staticmethod
@@ -84,11 +86,19 @@ class Model:
         ranks = tuple(dist.get_process_group_ranks(group))
         return self._post_forward_groups.setdefault(ranks, group)
 
-    def link(self, group: dist.ProcessGroup | None, device: torch.device) -> Link | None:
-        """None for another backend's group. Collective at the model's first call on a group."""
+    def link(
+        self, group: dist.ProcessGroup | None, device: torch.device, separate: bool = False
+    ) -> Link | None:
+        """None for another backend's group. Collective at the model's first call on a group.
+
+        The user made a `separate` group so that its calls run beside those of the others.
+        """
         if group is None:
             return None
         if group not in self._links:
-            backend = backend_on(group, device)
-            self._links[group] = None if backend is None else Link(group, backend, device)
+            link = None
+            if (backend := backend_on(group, device)) is not None:
+                backend._share_staging(self._staging_of.setdefault(separate, backend), device)
+                link = Link(group, backend, device)
+            self._links[group] = link
         return self._links[group]

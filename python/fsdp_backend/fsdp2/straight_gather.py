@@ -34,7 +34,7 @@ class StraightGather:
             outputs, inputs, dim=dims, group=self._link.group, async_op=async_op
         )
         # FSDP2 keeps a result until its streams have waited for the gather, and so the inputs too.
-        keeper: Any = torch.empty(0, device=self._link.device)
+        keeper: Any = self._link.nothing.detach()
         keeper.inputs = inputs
         self.result = seams.stock("AllGatherResult")(keeper, event, work, [], [], [])
 

@@ -21,6 +21,16 @@ from harness.blocks import Blocks, llama_block
 from harness.training import default_backend
 
 SMALL_BYTES = 4096
+# These only read or switch the calling thread's context and capture state.
+QUERIES = (
+    "cuDevicePrimaryCtxGetState cuCtxGetCurrent cuCtxPushCurrent cuCtxPopCurrent "
+    "cuThreadExchangeStreamCaptureMode cudaThreadExchangeStreamCaptureMode "
+    "cuStreamIsCapturing cudaStreamIsCapturing cuStreamGetCaptureInfo cudaStreamGetCaptureInfo"
+)
+
+
+def _without_queries(calls):
+    return calls.total() - sum(calls[name] for name in QUERIES.split())
 
 
 @dataclass
@@ -37,8 +47,16 @@ class StepCounts:
     small_call_operations: int = 0  # kernels and copies, the most of the two collectives
     peak_memory: int = 0
 
+    @property
+    def gathering_calls(self):
+        return _without_queries(self.calls_to_gather)
 
-class _Recorder:
+    @property
+    def reducing_calls(self):
+        return _without_queries(self.calls_to_reduce)
+
+
+class Recorder:
     """Marks where each block's compute and collectives begin and end in their streams."""
 
     def __init__(self, model):
@@ -83,6 +101,7 @@ class _Recorder:
     @contextlib.contextmanager
     def recording(self):
         with (
+            virtual_gpu.behind_the_host(),
             self._wrapped("foreach_all_gather", "gather", self._streams.all_gather_stream),
             self._wrapped("foreach_all_gather_copy_out", "gather"),
             self._wrapped("foreach_reduce", "reduction", self._streams.reduce_scatter_stream),
@@ -103,7 +122,8 @@ def _operations(work):
     return work.launches.total() + work.copies
 
 
-def _should_overlap(order):
+def should_overlap(order):
+    """Each layer's compute, with the next layer's gather and the previous layer's reduction."""
     for earlier, later in itertools.pairwise(order):
         yield ("forward", earlier), ("gather in forward", later)
         yield ("backward", later), ("gather in backward", earlier)
@@ -134,17 +154,24 @@ def _sm_bytes(counts, backend, nodes):
     )
 
 
-def release_memory():
-    for _ in range(3):  # a tensor's hooks are freed only by the collection after its own
-        gc.collect()
+@contextlib.contextmanager
+def releasing_memory():
+    """Begins and ends with an empty cache. Models that the block made and dropped are gone."""
+    torch.cuda.empty_cache()
+    gc.freeze()  # so that the collections below skip all older objects
+    try:
+        yield
+        for _ in range(3):  # a tensor's hooks are freed only by the collection after its own
+            gc.collect()
+    finally:
+        gc.unfreeze()
     torch.cuda.empty_cache()
 
 
 def count_step(rank, backend, width, blocks, nodes=1):
     """For ranks without a default group. `backend` is "fsdp" or "nccl"."""
     node = {"FSDP_NODE_ID": str(rank.index * nodes // rank.size)} if nodes > 1 else {}
-    release_memory()
-    with mock.patch.dict(os.environ, node), default_backend(rank, backend):
+    with mock.patch.dict(os.environ, node), default_backend(rank, backend), releasing_memory():
         return _count_step(rank, backend, llama_block(width), blocks, nodes)
 
 
@@ -153,8 +180,8 @@ def _count_step(rank, backend, shapes, count, nodes):
     with virtual_gpu.counting() as warm_up:
         blocks = Blocks(rank, shapes, count)
         blocks.step()  # opens the group, and shows the adapter the order of the layers
-    recorder = _Recorder(blocks.model)
-    with virtual_gpu.counting() as step, virtual_gpu.behind_the_host(), recorder.recording():
+    recorder = Recorder(blocks.model)
+    with virtual_gpu.counting() as step, recorder.recording():
         blocks.step()
     blocks.verify()
     assert backend != "fsdp" or not fb.report()["fallbacks"], fb.report()["fallbacks"]
@@ -163,7 +190,7 @@ def _count_step(rank, backend, shapes, count, nodes):
     result.extra_operations = (_operations(compute) - recorder.own_operations) / count
     traffic = compute.kernel_bytes.total() + compute.copy_bytes.total()
     result.extra_bytes = traffic / count - result.block_bytes  # less the gradients
-    pairs = list(_should_overlap(range(count)))
+    pairs = list(should_overlap(range(count)))
     result.pairs, result.ordered = len(pairs), [p for p in pairs if recorder.are_ordered(*p)]
     result.sm_bytes = _sm_bytes(step, backend, nodes) / count
     result.calls_to_gather = recorder.most_calls("gather")
