@@ -33,6 +33,7 @@ class Kernel {
             state, block) {}
 
   FSDP_HOST_DEVICE void run() {
+    if (!arguments_.wholeBatch && arguments_.ballot == nullptr) return runLocalMoves();
     const bool replayed = arguments_.replayWord != nullptr;
     if (replayed) beginReplay();
     runBatch();
@@ -50,6 +51,14 @@ class Kernel {
   // The nth helper gives up its SM after waiting an nth of this, since the peer may be waiting for
   // a kernel that has found no SM here. The longer the wait, the less its loss matters.
   static constexpr uint64_t kHelperNanoseconds = 1'000'000'000;
+
+  // The copy-engine form's sums and casts wait for nothing, so each block has a fixed share.
+  FSDP_HOST_DEVICE void runLocalMoves() const {
+    const DeviceSchedule& schedule = arguments_.schedules[0];
+    readGreetings();
+    findBuffers(schedule);
+    runShare(schedule, 0, schedule.stepCount, block_.index());
+  }
 
   FSDP_HOST_DEVICE void beginReplay() {
     call_ = static_cast<uint32_t>(control(arguments_.rank).replays + 1);
@@ -249,14 +258,17 @@ class Kernel {
   FSDP_HOST_DEVICE uint32_t move(const DeviceSchedule& schedule, uint32_t first) {
     uint32_t end = first;
     while (end < schedule.stepCount && schedule.steps[end].moves()) ++end;
-    sharing_.runPhase([&](int share) {
-      block_.each([&](int thread) {
-        WarpSteps warp(arguments_, state_, share * block_.threads() + thread,
-                       block_.count() * block_.threads());
-        for (uint32_t index = first; index < end; ++index) warp.run(schedule.steps[index]);
-      });
-    });
+    sharing_.runPhase([&](int share) { runShare(schedule, first, end, share); });
     return end;
+  }
+
+  FSDP_HOST_DEVICE void runShare(const DeviceSchedule& schedule, uint32_t first, uint32_t end,
+                                 int share) const {
+    block_.each([&](int thread) {
+      WarpSteps warp(arguments_, state_, share * block_.threads() + thread,
+                     block_.count() * block_.threads());
+      for (uint32_t index = first; index < end; ++index) warp.run(schedule.steps[index]);
+    });
   }
 
   FSDP_HOST_DEVICE bool signal(const Step& step) const {

@@ -12,7 +12,7 @@ namespace fsdp {
 namespace {
 
 constexpr int kThreads = 512;
-static_assert(kThreads >= kMaxDeviceRanks);
+static_assert(kThreads >= kMaxDeviceRanks && kThreads <= RunTable::kMostWarps * kWarpThreads);
 
 struct GpuBlock {
   __device__ int index() const { return static_cast<int>(blockIdx.x); }
@@ -41,9 +41,6 @@ struct GpuBlock {
   }
   __device__ void release(uint32_t* at, uint32_t value) const {
     asm volatile("st.release.sys.u32 [%0], %1;" : : "l"(at), "r"(value) : "memory");
-  }
-  __device__ void release(uint64_t* at, uint64_t value) const {
-    asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(at), "l"(value) : "memory");
   }
 
   __device__ uint64_t add(uint64_t* at, uint64_t value) const {
@@ -102,9 +99,14 @@ void check(cudaError_t error, const char* what) {
 // Unlike cudaGetLastError() after <<<>>>, it cannot mistake someone else's error for its own.
 template <class... Parameters>
 cudaError_t launch(void (*kernel)(Parameters...), int blocks, size_t threads, cudaStream_t stream,
+                   cudaLaunchMemSyncDomain domain,
                    const std::type_identity_t<Parameters>&... arguments) {
   std::array addresses{static_cast<void*>(const_cast<Parameters*>(&arguments))...};
-  return cudaLaunchKernel(kernel, blocks, threads, addresses.data(), 0, stream);
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeMemSyncDomain;
+  attribute.val.memSyncDomain = domain;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), 0, stream, &attribute, 1};
+  return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), addresses.data());
 }
 
 }  // namespace
@@ -116,7 +118,12 @@ void loadKernels() {
 }
 
 void launchKernel(const KernelArguments& arguments, int blocks, cudaStream_t stream) {
-  check(launch(fsdpCollective, blocks, kThreads, stream, arguments), "launching a collective");
+  // So that the end of a matmul does not wait for our writes over the link. Before sm_90 the two
+  // domains are one.
+  const auto domain =
+      arguments.wholeBatch ? cudaLaunchMemSyncDomainRemote : cudaLaunchMemSyncDomainDefault;
+  check(launch(fsdpCollective, blocks, kThreads, stream, domain, arguments),
+        "launching a collective");
 }
 
 void launchUpload(std::byte* to, const void* from, size_t bytes, cudaStream_t stream) {
@@ -125,7 +132,8 @@ void launchUpload(std::byte* to, const void* from, size_t bytes, cudaStream_t st
     const size_t size = std::min(sizeof parcel, bytes - done);
     memcpy(parcel.words, static_cast<const std::byte*>(from) + done, size);
     auto* words = reinterpret_cast<uint64_t*>(to + done);
-    check(launch(fsdpUpload, 1, size / sizeof(uint64_t), stream, words, parcel),
+    check(launch(fsdpUpload, 1, size / sizeof(uint64_t), stream, cudaLaunchMemSyncDomainDefault,
+                 words, parcel),
           "uploading a schedule");
   }
 }
