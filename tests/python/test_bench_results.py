@@ -75,6 +75,14 @@ def test_ours_face_the_same_kind_of_buffers_where_nccl_has_them():
     assert [each.stock for each in compare(None, [ordinary, *ours])] == [ordinary, ordinary]
 
 
+@pytest.mark.parametrize(("seconds", "value"), [(2, ""), (4, "all_gather:1MiB-1MiB")])
+def test_a_loss_to_nccls_windows_alone_is_not_sent_to_nccl(seconds, value):
+    ours = result(seconds=seconds, buffers="symmetric")
+    results = [result("nccl", 3), result("nccl", 1, buffers="symmetric"), ours]
+    comparisons = compare(Case("all_gather", torch.float32, MIB), results)
+    assert advice.stock_sizes(advice.against_ordinary(comparisons, results)) == value
+
+
 @pytest.mark.virtual_gpu_only
 @on_ranks(2, backend="nccl", env={"VGPU_MULTICAST": "1"})
 def test_every_op_runs_in_one_of_nccls_windows(rank):

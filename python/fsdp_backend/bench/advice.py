@@ -6,7 +6,23 @@ from itertools import groupby
 
 from fsdp_backend.bench.measurement import Comparison
 from fsdp_backend.bench.ops import OPS
+from fsdp_backend.bench.results import Result
 from fsdp_backend.options import SIZED_OPS
+
+
+def against_ordinary(
+    comparisons: Sequence[Comparison], results: Sequence[Result]
+) -> list[Comparison]:
+    """What the option can gain: to NCCL our symmetric buffers are ordinary, not in its windows."""
+    ordinary = {
+        (each.op, each.dtype, each.bytes): each
+        for each in results
+        if each.backend != "fsdp" and each.buffers == "ordinary"
+    }
+    return [
+        Comparison(each.case, each.ours, ordinary[each.ours.op, each.ours.dtype, each.ours.bytes])
+        for each in comparisons
+    ]
 
 
 def stock_sizes(comparisons: Sequence[Comparison]) -> str:

@@ -20,7 +20,7 @@ def run_sweep(session: Session, cases: Sequence[Case], buffers: Sequence[str]) -
     outcome = Outcome(results, find_wrong(results))
     if session.timed and not outcome.problem:
         outcome.verdicts = verdicts.on_sizes(comparisons) if session.matmul else []
-        _advise(session, comparisons, buffers, outcome)
+        _advise(session, advice.against_ordinary(comparisons, results), buffers, outcome)
     return outcome
 
 
