@@ -30,13 +30,14 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU and --device cuda"))
         if on_cuda and (mark := item.get_closest_marker("host_only")):
             item.add_marker(pytest.mark.skip(reason=mark.args[0]))
-    # The shared ranks are replaced when their size or hosts change, so visit each world once.
+    # The shared ranks are replaced when their size, hosts or variables change, so visit each world once.
     items.sort(key=_world)
 
 
 def _world(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    return params.get("hosts") or (), params.get("world_size", 0)
+    direct_on_cuda = params.get("path") == "direct" and item.config.getoption("--device") == "cuda"
+    return params.get("hosts") or (), params.get("world_size", 0), direct_on_cuda
 
 
 @pytest.fixture(scope="session")

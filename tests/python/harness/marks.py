@@ -12,6 +12,8 @@ OUR_PATHS = ("staged", "direct")
 ALL_PATHS = (*OUR_PATHS, "stock")
 # The least that is allowed, so that small tensors already take many rounds.
 SMALL_STAGING = 64 * 1024
+# Small CUDA calls go in packets, whatever their memory, and so would never be direct.
+NO_PACKETS = {"FSDP_BACKEND_SMALL_CALL_SIZE": "0"}
 
 
 def each(name, values, slow=()):
@@ -57,12 +59,14 @@ def _in_worlds(worlds, paths, options, fresh, seconds, setup):
         def test(launcher, world_size, hosts, path="staged", **arguments):
             __tracebackhide__ = True
             job = {"path": path, "options": options, "arguments": arguments, "seconds": seconds}
+            env = NO_PACKETS if (path, launcher.device_type) == ("direct", "cuda") else {}
             if fresh or setup:
-                with launcher.fresh(world_size, hosts=hosts, **setup) as ranks:
+                own = setup | {"env": env | setup.get("env", {})}
+                with launcher.fresh(world_size, hosts=hosts, **own) as ranks:
                     ranks.run(body, **job)
                     ranks.leave()
             else:
-                launcher.shared(world_size, hosts).run(body, **job)
+                launcher.shared(world_size, hosts, env).run(body, **job)
 
         test.settings = {"paths": paths, "options": options, "fresh": fresh, "seconds": seconds}
         test.settings |= setup

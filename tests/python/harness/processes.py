@@ -205,13 +205,13 @@ class Launcher:
         self.device_type = device_type
         self._shared = None
 
-    def shared(self, size, hosts=None):
+    def shared(self, size, hosts=None, env=None):
         """Long-lived ranks. They are replaced after a failure, so that it cannot spread."""
-        ranks = self._shared
-        if ranks and not (ranks.usable and (ranks.size, ranks.setup.hosts) == (size, hosts)):
+        ranks, setup = self._shared, Setup(hosts=hosts, env=env or {})
+        if ranks and not (ranks.usable and (ranks.size, ranks.setup) == (size, setup)):
             self.close()
         if not self._shared:
-            self._shared = Ranks(size, self.device_type, Setup(hosts=hosts))
+            self._shared = Ranks(size, self.device_type, setup)
         return self._shared
 
     def fresh(self, size, **setup):

@@ -101,8 +101,9 @@ class Rank:
         return self.within(self.process.temporary_group(**self._options_for(self.path) | options))
 
     def _options_for(self, path):
-        # Small CUDA calls go in packets, whatever their memory.
-        return {"small_call_size": 0} if path == "direct" and self.on_cuda else {}
+        """As `marks.NO_PACKETS`, for a test that changes to the direct path midway."""
+        has_packets = path == "direct" and self.on_cuda and fb.Options().small_call_size > 0
+        return {"small_call_size": 0} if has_packets else {}
 
     def path_of(self, op):
         on_host = op in ("all_reduce", "all_to_all") and not self.on_cuda
