@@ -4,9 +4,13 @@ import argparse
 import os
 import sys
 from functools import partial
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))  # for activations.py
 
 import device
 import enqueue
+import offload
 import torch.multiprocessing as mp
 from llama import WIDTH, Block
 
@@ -30,9 +34,9 @@ if __name__ == "__main__":
     threads.join()
     del os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]
 
-    print("\nThe host's time to enqueue", flush=True)
     sys.exit(
         threads.exitcode
         or launch(enqueue.small_calls, Layout("cuda", 2, 2))
         or launch(partial(enqueue.block_calls, block), Layout("cuda", 8, 8))
+        or launch(partial(offload.main, block), Layout("cuda", 1, 1))
     )

@@ -1,142 +1,92 @@
 """One rank's work on the device in a group of eight, whose other ranks' buffers are local."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
+import local_ranks
+import sweeps
+import targets
 import torch
 from llama import Block
-from lone_call import MIB, NEVER, RANKS, LoneCall
-from timers import device_microseconds, host_microseconds, is_timed, without_nans
+from lone_call import MIB, RANKS, LoneCall, settings_for, stream
+from timers import device_microseconds, is_timed
 
 from fsdp_backend.bench.table import format_size
 
-SM_LIMITS = (16, 32, 64, 128)
+FEW_SMS = 8
+DEFAULT_SMS = local_ranks.Settings().sm_limit
 
 
-def _call(block: Block, counts: list[int], staging: int = 64 * MIB, **settings: Any) -> LoneCall:
-    return LoneCall(counts, staging=block.scaled(staging), **settings)
+def _all_sms() -> int:
+    return torch.cuda.get_device_properties().multi_processor_count
 
 
-def _by_sm_limit(call: LoneCall) -> dict[int, float]:
-    return {sms: device_microseconds(lambda sms=sms: call.enqueue(sms)) for sms in SM_LIMITS}
+def _kernel_time(call: LoneCall, sms: int) -> float:
+    return device_microseconds(partial(call.kernels_alone, sms))
 
 
-def _row(name: str, cells: list[str]) -> None:
-    print(f"  {name:34}" + "".join(f"{without_nans(cell):>18}" for cell in cells), flush=True)
-
-
-def _heading(title: str) -> None:
-    print(f"\n{without_nans(title)}")
-    _row("", [f"{sms} SMs" for sms in SM_LIMITS])
-
-
-def fused_reduce(block: Block) -> None:
+def the_sum(block: Block) -> None:
     size = block.scaled(256 * MIB)
-    source = torch.randn(size // 4, device="cuda")
-    target = torch.empty_like(source)
-    copy_rate = 2 * size / device_microseconds(lambda: target.copy_(source))
-    times = _by_sm_limit(_call(block, [size // 2], symmetric=True)).values()
-    moved = size + 2 * size // RANKS
-    _heading(
-        f"Reducing {format_size(size)} of bf16 to fp32. A copy moves {copy_rate / 1e3:.0f} GB/s"
-    )
-    _row("input", [f"{size / time / 1e3:.0f} GB/s" for time in times])
-    _row("reads and writes, of the copy's", [f"{moved / time / copy_rate:.0%}" for time in times])
+    # A copy of as many bytes as the sum reads and writes.
+    source = torch.randn((size + 2 * size // RANKS) // 8, device="cuda")
+    copy = ("a copy", device_microseconds(partial(torch.empty_like(source).copy_, source)))
+    # With this much, the call has one round.
+    one_round = settings_for(block, staging=4 * size, small_staging=4 * size)
+    for settings in (one_round, settings_for(block)):
+        call = LoneCall([size // 2], settings)
+        launches = call.kernels_alone(FEW_SMS)
+        what = f"Sum of {format_size(size)} in {launches} launch{'es' if launches > 1 else ''}"
+        time = _kernel_time(call, _all_sms())
+        targets.row(f"{what}, all SMs", time, copy, copy[1] / time, "{:.0%}", least=0.9)
+        time = _kernel_time(call, FEW_SMS)
+        rate = size / time / 1e3
+        targets.row(f"{what}, {FEW_SMS} SMs", time, copy, rate, "{:.0f} GB/s", least=410)
 
 
-def tensor_lists(block: Block) -> None:
-    flat = _by_sm_limit(_call(block, [sum(block.counts)], symmetric=True))
-    odd = [count + RANKS * (2 * index + 1) for index, count in enumerate(block.counts)]
-    _heading("Reducing a block's symmetric gradients, against one flat tensor")
-    _row("flat", [f"{time:.0f} us" for time in flat.values()])
-    for name, counts in [("nine tensors", block.counts), ("nine tensors, unaligned", odd)]:
-        times = _by_sm_limit(_call(block, counts, symmetric=True))
-        _row(name, [f"{times[sms]:.0f} us {times[sms] / flat[sms] - 1:+.0%}" for sms in SM_LIMITS])
+def unaligned_tensors(block: Block) -> None:
+    def times(counts: list[int], **skews: int) -> dict[str, float]:
+        call = LoneCall(counts, settings_for(block), **skews)
+        return {str(FEW_SMS): _kernel_time(call, FEW_SMS), "all": _kernel_time(call, _all_sms())}
+
+    flat = times([sum(block.counts)])
+    for what, skews in [
+        ("Nine unaligned gradients", {"full_skew": 1}),
+        ("Nine unaligned gradients and shards", {"full_skew": 2, "shard_skew": 1}),
+    ]:
+        for sms, time in times(block.counts, **skews).items():
+            peer, more = ("one flat tensor", flat[sms]), time / flat[sms] - 1
+            targets.row(f"{what}, {sms} SMs", time, peer, more, "{:+.0%}", most=0.05)
 
 
-def ordinary_gradients(block: Block) -> None:
-    gradients = [torch.randn(count, device="cuda").bfloat16() for count in block.counts]
+def sm_time(block: Block) -> None:
+    """A step gathers twice and reduces once. Its SM time is that of each kernel times its SMs."""
+    tensors = [torch.randn(count, device="cuda").bfloat16() for count in block.counts]
     packed = torch.empty(RANKS, sum(block.counts) // RANKS, device="cuda")
-    shard = torch.empty_like(packed[0])
-
-    def stock() -> None:
-        torch._chunk_cat(gradients, 0, RANKS, out=packed)
-        torch.mean(packed, 0, out=shard)
-
-    stock_time = device_microseconds(stock)
-    _heading(
-        f"Reducing a block's ordinary gradients. FSDP2's pack and a sum take {stock_time:.0f} us "
-        f"on all SMs, and {format_size(packed.nbytes)}"
+    gathered = torch.randn_like(packed).bfloat16()
+    rows = [tensor.view(RANKS, -1) for tensor in tensors]
+    widths = [row.size(1) for row in rows]
+    pack = device_microseconds(lambda: torch._chunk_cat(tensors, 0, RANKS, out=packed))
+    copy_out = device_microseconds(
+        lambda: torch.split_with_sizes_copy(gathered, widths, dim=1, out=rows)
     )
-    for name, staging, least in [
-        ("kernel", 64, NEVER),
-        ("kernel", 192, NEVER),
-        ("copy engines", 192, 1),
-    ]:
-        times = _by_sm_limit(_call(block, block.counts, staging * MIB, copy_engines_from=least))
-        cells = [f"{time:.0f} us {stock_time / time:.2f}x" for time in times.values()]
-        _row(f"{name}, {format_size(block.scaled(staging * MIB))} of staging", cells)
+    stock = _all_sms() * (2 * copy_out + pack)
 
-
-def registered_all_gather(block: Block) -> None:
-    call = _call(block, [sum(block.counts)], gathers=True, symmetric=True)
-    source, target = (torch.empty_like(call.fulls[0][0]).normal_() for _ in range(2))
-    source, target = (tensor[tensor.numel() // RANKS :] for tensor in (source, target))
-    matrix = torch.randn(2 * block.width, 2 * block.width, device="cuda").bfloat16()
-    side = torch.cuda.Stream()
-
-    def matmul_beside(transfer: Callable[[], object]) -> float:
-        def both() -> None:
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                matrix @ matrix
-            transfer()
-            torch.cuda.current_stream().wait_stream(side)
-
-        return device_microseconds(both)
-
-    print(f"\nGathering a block into a registered buffer launches {call.enqueue()} kernels")
-    for name, transfer in [
-        ("alone", lambda: None),
-        ("and the all-gather", call.enqueue),
-        ("and a copy of its bytes", lambda: target.copy_(source)),
-    ]:
-        _row(f"a matmul {name}", [f"{matmul_beside(transfer):.0f} us"])
-
-
-def both_forms(block: Block) -> None:
-    sizes = [block.scaled(size) for size in (1024, MIB // 4, MIB, 8 * MIB)]
-    print("\nBoth forms on 16 SMs, by the bytes for each peer")
-    _row("", [format_size(size) for size in sizes])
-    for op, gathers in [("all-gather", True), ("reduce-scatter", False)]:
-        for form, least in [("kernel", NEVER), ("copy engines", 1)]:
-            settings = {"gathers": gathers, "symmetric": gathers, "copy_engines_from": least}
-            calls = (_call(block, [RANKS * size // 2], **settings) for size in sizes)
-            _row(f"{op}, {form}", [f"{device_microseconds(c.enqueue):.0f} us" for c in calls])
-
-
-def executor_enqueue(block: Block) -> None:
-    link = block.nvlink_microseconds(RANKS)
-    print(
-        "\nThe executor's host time to enqueue a block, and that as a share of its time on NVLink"
+    gather, reduce = (
+        _kernel_time(LoneCall(block.counts, settings_for(block), gathers=gathers), DEFAULT_SMS)
+        for gathers in (True, False)
     )
-    for name, counts, settings in [
-        ("all-gather", [sum(block.counts)], {"gathers": True, "symmetric": True}),
-        ("reduce-scatter, kernel", block.counts, {"copy_engines_from": NEVER}),
-        ("reduce-scatter, copy engines", block.counts, {"copy_engines_from": 1}),
-    ]:
-        spent = host_microseconds({name: _call(block, counts, **settings).enqueue}, burst=1)[name]
-        _row(name, [f"{spent:.0f} us {spent / link:.0%}"])
+    ours = DEFAULT_SMS * (2 * gather + reduce)
+    peer = ("packing and copy-outs", stock)
+    targets.row("SM time of a block's step", ours, peer, ours / stock, "{:.2f}x", most=1 / 3)
 
 
 def main(block: Block) -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     if not is_timed():
         print("No times are given: only values and paths are checked.")
-    with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
-        fused_reduce(block)
-        tensor_lists(block)
-        ordinary_gradients(block)
-        registered_all_gather(block)
-        both_forms(block)
-        executor_enqueue(block)
+    with torch.cuda.stream(stream()):
+        sweeps.small_calls(block)
+        sweeps.copy_engines(block, DEFAULT_SMS)
+        targets.heading()
+        the_sum(block)
+        unaligned_tensors(block)
+        sm_time(block)

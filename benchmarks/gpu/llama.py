@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 WIDTH = 4096
-NVLINK_BYTES_PER_MICROSECOND = 450e3  # an H100's, in one direction
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,3 @@ class Block:
     def scaled(self, nbytes: int) -> int:
         """What is to this block as `nbytes` is to Llama's."""
         return nbytes * self.width**2 // WIDTH**2
-
-    def nvlink_microseconds(self, ranks: int) -> float:
-        """A model: the time that one rank's share of the block, in bf16, takes on the link."""
-        return 2 * sum(self.counts) * (ranks - 1) / ranks / NVLINK_BYTES_PER_MICROSECOND

@@ -17,9 +17,8 @@ namespace {
 
 using Addresses = std::vector<uintptr_t>;
 
-template <class Pointer>
-Pointer toPointer(uintptr_t address) {
-  return reinterpret_cast<Pointer>(address);  // NOLINT(performance-no-int-to-ptr): from Python
+std::byte* toPointer(uintptr_t address) {
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr): from Python
 }
 
 // Made once and side by side, so that each has a hardware queue of its own.
@@ -39,7 +38,12 @@ MemoryDriver& gpuMemory() {
 struct Rank {
   Rank(const std::shared_ptr<KeyValueStore>& store, int index, int size)
       : rendezvous(store, index, size, patience), device(streamsOf(index, size)) {
-    patience->timeout = std::chrono::seconds(3);
+    // It bounds every wait on the device: the watchdog releases streams, and kernels then trap.
+    patience->timeout = std::chrono::seconds(20);
+  }
+
+  void enqueue() {
+    channel->enqueue(call, device.callStream(), [](const Outcome&) {});
   }
 
   std::shared_ptr<Patience> patience = std::make_shared<Patience>();
@@ -49,18 +53,15 @@ struct Rank {
   Pool pool{provider};
   MemfdProvider hostMemory;
   Call call;
-  Route route = Route::Staged;
   std::unique_ptr<DeviceChannel> channel;
 };
 
 class LocalRanks {
  public:
-  LocalRanks(int size, size_t stagingBytes, std::optional<size_t> copyEngineBytes) {
+  LocalRanks(int size, const DeviceSettings& settings) {
     const auto store = std::make_shared<test::MemoryStore>();
     for (int index = 0; index < size; ++index) ranks_.emplace_back(store, index, size);
-    DeviceSettings settings{{stagingBytes}};
-    settings.copyEngineBytes = copyEngineBytes.value_or(settings.copyEngineBytes);
-    onEveryRank([&](Rank& rank, size_t /*index*/) {
+    onEveryRank([&](Rank& rank) {
       rank.channel =
           DeviceChannel::open(rank.rendezvous, rank.pool, rank.hostMemory, rank.device, settings);
       // All ranks' kernels must fit on the card side by side.
@@ -68,22 +69,8 @@ class LocalRanks {
     });
   }
 
-  uintptr_t allocate(size_t rank, size_t bytes) {
-    return reinterpret_cast<uintptr_t>(ranks_.at(rank).pool.allocate(bytes, SIZE_MAX));
-  }
-
-  void pair(const std::vector<Addresses>& byRank, const std::vector<size_t>& bytes) {
-    onEveryRank([&](Rank& rank, size_t index) {
-      std::vector<PeerPools::Buffer> buffers;
-      for (const uintptr_t address : byRank.at(index)) {
-        buffers.emplace_back(toPointer<std::byte*>(address), bytes.at(buffers.size()));
-      }
-      rank.channel->pair(buffers);
-    });
-  }
-
-  // The full tensors are bf16. A reduce-scatter averages them into fp32 shards.
-  void describe(bool gathers, const std::vector<uint64_t>& counts,
+  // The full tensors are bf16. Wide shards are fp32, as in a call of the FSDP2 adapter.
+  void describe(bool gathers, bool wideShards, const std::vector<uint64_t>& counts,
                 const std::vector<Addresses>& shardsAndFulls) {
     CallShape shape;
     shape.collective = gathers ? Collective::AllGather : Collective::ReduceScatter;
@@ -91,7 +78,8 @@ class LocalRanks {
     shape.name = "benchmark";
     for (const uint64_t count : counts) {
       Segment& segment = shape.segments.emplace_back();
-      segment.shardType = gathers ? Scalar::BF16 : Scalar::F32;
+      segment.shardType = wideShards ? Scalar::F32 : Scalar::BF16;
+      segment.mixed = wideShards && !gathers;
       segment.fullType = Scalar::BF16;
       segment.extent = count;
       segment.chunk = (count + ranks_.size() - 1) / ranks_.size();
@@ -101,31 +89,36 @@ class LocalRanks {
       call.shape = shape;
       call.scales.resize(counts.size());
       for (const uintptr_t address : shardsAndFulls.at(index)) {
-        call.buffers.push_back(toPointer<std::byte*>(address));
+        call.buffers.push_back(toPointer(address));
       }
     }
   }
 
-  // Returns whether the call was direct.
-  bool runTogether() {
-    onEveryRank([](Rank& rank, size_t /*index*/) {
-      for (int call = 0; call < kHeaderSlots; ++call) {
-        rank.channel->enqueue(rank.call, rank.device.callStream(),
-                              [&rank](const Outcome& outcome) { rank.route = outcome.route; });
-      }
+  void enqueueTogether(uint32_t calls) {
+    if (ranks_[0].device.isAlone()) throw std::logic_error("the peers have been left behind");
+    onEveryRank([&](Rank& rank) {
+      for (uint32_t call = 0; call < calls; ++call) rank.enqueue();
+    });
+    callsTogether_ += calls;
+  }
+
+  void finish() {
+    onEveryRank([](Rank& rank) {
       rank.channel->drain();
       rank.channel->board().throwIfFailed();
     });
-    ranks_[0].device.peersStopAfter(kHeaderSlots);
-    return ranks_[0].route != Route::Staged;
   }
 
+  // Of rank 0's last launch.
+  const char* form() const { return ranks_[0].device.form(); }
+
   // Returns how many kernels it launched.
-  uint64_t enqueueAlone(uintptr_t stream, int smLimit) {
+  uint64_t enqueueAlone(int smLimit, bool onlyKernels) {
     Rank& rank = ranks_[0];
+    rank.device.goAlone(callsTogether_, onlyKernels);
     rank.channel->setSmLimit(smLimit);
     const uint64_t before = rank.device.launches();
-    rank.channel->enqueue(rank.call, toPointer<StreamHandle>(stream), [](const Outcome&) {});
+    rank.enqueue();
     return rank.device.launches() - before;
   }
 
@@ -135,24 +128,37 @@ class LocalRanks {
     std::vector<std::future<void>> running;
     running.reserve(ranks_.size());
     for (Rank& rank : ranks_) {
-      running.push_back(std::async(std::launch::async, work, std::ref(rank), running.size()));
+      running.push_back(std::async(std::launch::async, work, std::ref(rank)));
     }
     for (auto& result : running) result.get();
   }
 
   std::deque<Rank> ranks_;
+  uint32_t callsTogether_ = 0;
 };
 
 }  // namespace
 }  // namespace fsdp::bench
 
 PYBIND11_MODULE(local_ranks, module) {
+  using fsdp::DeviceSettings;
   using fsdp::bench::LocalRanks;
+  module.attr("CALLS_BEFORE_ALONE") = fsdp::kHeaderSlots;
+  module.def("stream", [](int size) {
+    return reinterpret_cast<uintptr_t>(fsdp::bench::streamsOf(0, size)[0].get());
+  });
+  pybind11::class_<DeviceSettings>(module, "Settings")
+      .def(pybind11::init<>())
+      .def_readwrite("staging", &DeviceSettings::stagingBytes)
+      .def_readwrite("small_staging", &DeviceSettings::smallStagingBytes)
+      .def_readwrite("copy_engine_size", &DeviceSettings::copyEngineBytes)
+      .def_readwrite("small_call_size", &DeviceSettings::packetBytes)
+      .def_readonly("sm_limit", &DeviceSettings::smLimit);
   pybind11::class_<LocalRanks>(module, "LocalRanks")
-      .def(pybind11::init<int, size_t, std::optional<size_t>>())
-      .def("allocate", &LocalRanks::allocate)
-      .def("pair", &LocalRanks::pair)
+      .def(pybind11::init<int, const DeviceSettings&>())
       .def("describe", &LocalRanks::describe)
-      .def("run_together", &LocalRanks::runTogether)
+      .def("enqueue_together", &LocalRanks::enqueueTogether)
+      .def("finish", &LocalRanks::finish)
+      .def("form", &LocalRanks::form)
       .def("enqueue_alone", &LocalRanks::enqueueAlone);
 }

@@ -1,63 +1,88 @@
 """One collective among eight ranks on one GPU: checked on all of them, then timed on rank 0."""
 
 from collections.abc import Sequence
-from types import SimpleNamespace
 
+import local_ranks
 import torch
-from local_ranks import LocalRanks
+from llama import Block
 
 RANKS = 8
-MIB = 2**20
+KIB, MIB = 2**10, 2**20
 NEVER = 2**62
+DEFAULT_STAGING = 144 * MIB
+
+
+def stream() -> torch.cuda.Stream:
+    """Rank 0's. A stream of torch's own could share a hardware queue with a peer, and deadlock."""
+    return torch.cuda.ExternalStream(local_ranks.stream(RANKS))
+
+
+def settings_for(block: Block, **changes: int) -> local_ranks.Settings:
+    """The defaults, shrunk with the block."""
+    settings = local_ranks.Settings()
+    settings.staging = DEFAULT_STAGING
+    for name in ("staging", "small_staging", "copy_engine_size", "small_call_size"):
+        setattr(settings, name, changes.get(name, block.scaled(getattr(settings, name))))
+    return settings
 
 
 class LoneCall:
-    """`counts` are the elements of each full bf16 tensor. An all-gather is in place."""
+    """`counts` are the elements of each full bf16 tensor. A reduce-scatter averages.
+
+    The skews are how many elements past an aligned address each tensor begins.
+    """
 
     def __init__(
         self,
         counts: Sequence[int],
+        settings: local_ranks.Settings,
+        form: str = "copy engines",
         *,
         gathers: bool = False,
-        symmetric: bool = False,
-        staging: int,
-        copy_engines_from: int | None = None,
+        shard_dtype: torch.dtype = torch.float32,
+        full_skew: int = 0,
+        shard_skew: int = 0,
     ) -> None:
-        self._ranks = LocalRanks(RANKS, staging, copy_engines_from)
-        self.fulls = [[self._random(rank, n, symmetric) for n in counts] for rank in range(RANKS)]
-        self._shards = [
-            [full.chunk(RANKS)[rank] for full in fulls] for rank, fulls in enumerate(self.fulls)
-        ]
+        def tensors(divisor: int, dtype: torch.dtype, skew: int) -> list[list[torch.Tensor]]:
+            sizes = [count // divisor + skew for count in counts]
+            return [
+                [torch.randn(size, dtype=dtype, device="cuda")[skew:] for size in sizes]
+                for _ in range(RANKS)
+            ]
+
+        self._ranks = local_ranks.LocalRanks(RANKS, settings)
+        self._fulls = tensors(1, torch.bfloat16, full_skew)
+        self._shards = tensors(RANKS, shard_dtype, shard_skew)
         if gathers:
-            expected = [[torch.cat(parts) for parts in zip(*self._shards, strict=True)]] * RANKS
+            joined = [torch.cat(ts).bfloat16() for ts in zip(*self._shards, strict=True)]
+            expected = [joined] * RANKS
         else:
-            means = [sum(t.float() for t in ts) / RANKS for ts in zip(*self.fulls, strict=True)]
-            expected = [[mean.chunk(RANKS)[rank] for mean in means] for rank in range(RANKS)]
-            self._shards = [[torch.full_like(t, torch.nan) for t in ts] for ts in expected]
+            means = [sum(t.float() for t in ts) / RANKS for ts in zip(*self._fulls, strict=True)]
+            expected = [
+                [mean.chunk(RANKS)[rank].to(shard_dtype) for mean in means] for rank in range(RANKS)
+            ]
         torch.cuda.synchronize()
 
-        if symmetric:
-            addresses = [[full.data_ptr() for full in fulls] for fulls in self.fulls]
-            self._ranks.pair(addresses, [full.nbytes for full in self.fulls[0]])
         buffers = [
             [tensor.data_ptr() for pair in zip(shards, fulls, strict=True) for tensor in pair]
-            for shards, fulls in zip(self._shards, self.fulls, strict=True)
+            for shards, fulls in zip(self._shards, self._fulls, strict=True)
         ]
-        self._ranks.describe(gathers, counts, buffers)
-        if self._ranks.run_together() != symmetric:
-            raise RuntimeError("the call took the wrong path")
-        for results, wanted in zip(self.fulls if gathers else self._shards, expected, strict=True):
+        self._ranks.describe(gathers, shard_dtype == torch.float32, counts, buffers)
+        self._ranks.enqueue_together(local_ranks.CALLS_BEFORE_ALONE)
+        self._ranks.finish()
+        if self._ranks.form() != form:
+            raise RuntimeError(f"the call ran as {self._ranks.form()}, and not as {form}")
+        for results, wanted in zip(self._fulls if gathers else self._shards, expected, strict=True):
             if not all(map(torch.equal, results, wanted)):
                 raise RuntimeError("the call gave wrong values")
 
-    def enqueue(self, sms: int = 16) -> int:
-        """Returns how many kernels it launched."""
-        return self._ranks.enqueue_alone(torch.cuda.current_stream().cuda_stream, sms)
+    def together(self, calls: int) -> None:
+        """On all ranks. It may not follow the two below."""
+        self._ranks.enqueue_together(calls)
 
-    def _random(self, rank: int, count: int, symmetric: bool) -> torch.Tensor:
-        if not symmetric:
-            return torch.randn(count, dtype=torch.bfloat16, device="cuda")
-        address = self._ranks.allocate(rank, 2 * count)
-        layout = {"shape": (count,), "typestr": "<i2", "data": (address, False), "version": 2}
-        memory = SimpleNamespace(__cuda_array_interface__=layout)
-        return torch.as_tensor(memory, device="cuda").view(torch.bfloat16).normal_()
+    def alone(self, sms: int) -> None:
+        self._ranks.enqueue_alone(sms, False)
+
+    def kernels_alone(self, sms: int) -> int:
+        """Only the call's sums and casts, on stale cells. Returns how many launches those are."""
+        return self._ranks.enqueue_alone(sms, True)

@@ -9,6 +9,7 @@
 
 #include "coalescing/channel.hpp"
 #include "coalescing/cuda/gpu_device.hpp"
+#include "symm_mem/error.hpp"
 
 namespace fsdp::bench {
 
@@ -22,7 +23,13 @@ class LoneDevice : public Device {
 
   StreamHandle callStream() const { return streams_[0].get(); }
   uint64_t launches() const { return launches_; }
-  void peersStopAfter(uint32_t calls) { lastSharedCall_ = ChannelSettings{}.firstCall + calls - 1; }
+  const char* form() const { return form_; }
+  bool isAlone() const { return lastSharedCall_.has_value(); }
+  // Its peers have stopped after `calls`. With `onlyKernels` it leaves out transfers and waits.
+  void goAlone(uint32_t calls, bool onlyKernels) {
+    lastSharedCall_ = ChannelSettings{}.firstCall + calls - 1;
+    onlyKernels_ = onlyKernels;
+  }
 
   std::shared_ptr<void> makeCurrent() override { return gpu_->makeCurrent(); }
   int smCount() override { return gpu_->smCount(); }
@@ -40,10 +47,11 @@ class LoneDevice : public Device {
     gpu_->upload(to, from, bytes, stream);
   }
   void copy(std::span<const DeviceCopy> batch, StreamHandle stream) override {
-    gpu_->copy(batch, stream);
+    if (!onlyKernels_) gpu_->copy(batch, stream);
   }
 
   void perform(std::span<const MemoryOp> batch, StreamHandle stream) override {
+    if (onlyKernels_) return;
     std::vector ops(batch.begin(), batch.end());
     for (MemoryOp& op : ops) {
       if (op.kind == MemoryOp::Kind::AwaitEqual32) op.value = sharedCallLike(op.value);
@@ -52,10 +60,14 @@ class LoneDevice : public Device {
   }
 
   void launch(const KernelArguments& arguments, int blocks, StreamHandle stream) override {
+    const bool inPackets = arguments.packets.words != 0;
+    if (inPackets && isAlone()) throw Unavailable("a call in packets needs its peers");
     KernelArguments repeated = arguments;
     repeated.call = sharedCallLike(arguments.call);
     gpu_->launch(repeated, blocks, stream);
     ++launches_;
+    form_ = arguments.wholeBatch ? "kernel" : "copy engines";
+    if (inPackets) form_ = "packets";
   }
 
  private:
@@ -69,6 +81,8 @@ class LoneDevice : public Device {
   Streams streams_;
   std::optional<uint32_t> lastSharedCall_;
   uint64_t launches_ = 0;
+  bool onlyKernels_ = false;
+  const char* form_ = "none";
 };
 
 }  // namespace fsdp::bench

@@ -32,7 +32,7 @@ def device_microseconds(work: Callable[[], object], repeats: int = 7) -> float:
     times = []
     for _ in range(repeats + 1):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(4_000_000)
+        torch.cuda._sleep(20_000_000)
         evictor.max()
         start.record()
         work()

@@ -1,5 +1,6 @@
 """The scripts in benchmarks/ still run, at their smallest. Their times are not judged."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -31,3 +32,17 @@ def test_activations_prints_every_mode():
         assert re.search(rf"^{mode} +\d", run.stdout, re.MULTILINE), run.stdout
     share = re.search(r"replicated keeps ([\d.]+)", run.stdout)[1]
     assert float(share) == pytest.approx(0.5, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.virtual_gpu_only
+def test_gpu_prints_every_target_and_both_sweeps():
+    if importlib.util.find_spec("local_ranks") is None:
+        pytest.skip("local_ranks is built only with FSDP_BENCHMARKS, as by `make install-gpu`")
+    # Its ranks are threads, ordered by flags that the race detector does not follow.
+    run = run_python(BENCHMARKS / "gpu", "--width", "256", VGPU_RACES="0")
+    assert run.returncode == 0, run.stderr
+    rows = re.findall(r"^(\w+).* at (?:least|most) .*not measured$", run.stdout, re.MULTILINE)
+    assert rows == ["Sum"] * 4 + ["Nine"] * 4 + ["SM"] + ["Enqueueing"] * 4 + ["Time"], run.stdout
+    for text in ("in 1 launch,", "For small_call_size", "For copy_engine_size"):
+        assert text in run.stdout
