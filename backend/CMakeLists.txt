@@ -15,7 +15,7 @@ add_subdirectory(activations)
 add_subdirectory(tracing)
 
 if(FSDP_HAS_CUDA)
-  target_sources(fsdp_c10d PRIVATE cuda/gpu.cpp)
+  target_sources(fsdp_c10d PRIVATE cuda/caching_allocator.cpp cuda/gpu.cpp)
   target_link_libraries(fsdp_c10d PUBLIC "${TORCH_ROOT}/lib/libc10_cuda.so")
 else()
   target_sources(fsdp_c10d PRIVATE cuda/absent.cpp)

@@ -2,12 +2,15 @@
 
 #include <bit>
 
+#include "backend/cuda/caching_allocator.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "symm_mem/error.hpp"
 #include "symm_mem/host_provider.hpp"
 
 namespace fsdp {
 namespace {
+
+void listenToTorch();
 
 // A storage keeps a plain pointer to this, and calls it when it is resized.
 class PoolAllocator final : public c10::Allocator {
@@ -23,6 +26,10 @@ class PoolAllocator final : public c10::Allocator {
     }
     Pool& pool = poolOn(device_);
     auto* block = new Block{pool, pool.allocate(bytes, limitBytes_)};
+    if (device_.is_cuda()) {
+      listenToTorch();
+      watchTorchCache(device_.index());
+    }
     return {block->data, block, release, device_};
   }
 
@@ -78,10 +85,27 @@ PoolAllocator& allocatorFor(const at::Tensor& like, size_t limitBytes) {
       .first->second;
 }
 
-void disownSegment(int device, std::byte* data) {
+Pool* findPool(int index) {
   const std::lock_guard lock(registry().mutex);
-  const auto found = registry().pools.find(device);
-  if (found != registry().pools.end()) found->second.disown(data);
+  const auto found = registry().pools.find(index);
+  return found != registry().pools.end() ? &found->second : nullptr;
+}
+
+void disownSegment(int ordinal, std::byte* data) {
+  if (Pool* pool = findPool(ordinal)) pool->disown(data);
+}
+
+// An allocation that would otherwise fail gives the peers' threads a moment to unmap.
+void releaseWithTorch(int ordinal, bool isShort) {
+  if (Pool* pool = findPool(ordinal)) {
+    pool->releaseIdle(isShort ? Pool::Await::DeviceAndPeers : Pool::Await::Device);
+  }
+}
+
+void listenToTorch() {
+  static constexpr CacheListener kListener{disownSegment, releaseWithTorch};
+  static std::once_flag listening;
+  std::call_once(listening, listenToTorchCache, std::cref(kListener));
 }
 
 }  // namespace
@@ -102,6 +126,15 @@ Pool::Usage poolUsage() {
   return total;
 }
 
+void releaseIdleWindows() {
+  std::vector<Pool*> pools;
+  {
+    const std::lock_guard lock(registry().mutex);
+    for (auto& [index, pool] : registry().pools) pools.push_back(&pool);
+  }
+  for (Pool* pool : pools) pool->releaseIdle(Pool::Await::Device);
+}
+
 bool isSymmetric(const at::Tensor& tensor) {
   const std::lock_guard lock(registry().mutex);
   const auto pool = registry().pools.find(indexOf(tensor.device()));
@@ -110,8 +143,7 @@ bool isSymmetric(const at::Tensor& tensor) {
 }
 
 std::optional<std::string> adoptSegment(c10::DeviceIndex device, uintptr_t address) {
-  static std::once_flag listening;
-  std::call_once(listening, listenForFreedSegments, disownSegment);
+  listenToTorch();
   try {
     poolOn({at::kCUDA, device}).adopt(std::bit_cast<std::byte*>(address));
     return std::nullopt;

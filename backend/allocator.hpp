@@ -11,6 +11,9 @@ namespace fsdp {
 Pool& poolOn(at::Device device);
 // Over all devices' pools.
 Pool::Usage poolUsage();
+// Gives back the windows of all pools that hold no tensor. It does not wait for peers to unmap
+// them.
+void releaseIdleWindows();
 
 bool isSymmetric(const at::Tensor& tensor);
 

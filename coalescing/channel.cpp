@@ -28,7 +28,7 @@ Channel::Channel(Rendezvous& rendezvous, Pool& pool, Provider& hostMemory,
       board_(hostMemory, rendezvous),
       window_(pool.provider(), rendezvous,
               roundUp(controlBytes, kPageBytes) + topology_.stagingBytes),
-      pools_(pool, rendezvous),
+      pools_(pool, rendezvous, board_),
       plans_(topology_) {
   for (int rank = 0; rank < topology_.size; ++rank) {
     staging_.push_back(window_.of(rank) + roundUp(controlBytes, kPageBytes));

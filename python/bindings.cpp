@@ -182,6 +182,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("host_provider", [] { return fsdp::hostProvider().name; });
   module.def("is_symmetric", fsdp::isSymmetric, fsdp::WithoutGil());
   module.def("adopt_segment", fsdp::adoptSegment, fsdp::WithoutGil());
+  module.def("release_idle_windows", fsdp::releaseIdleWindows, fsdp::WithoutGil());
   module.def("set_capturing", fsdp::setCapturing, fsdp::WithoutGil());
   module.attr("built_with_cuda") = fsdp::kBuiltWithCuda;
 }

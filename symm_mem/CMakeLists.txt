@@ -1,8 +1,8 @@
 add_library(fsdp_symm_mem STATIC
   board.cpp descriptor_exchange.cpp errand.cpp fork.cpp fork_snapshot.cpp
   host_provider.cpp host_signal.cpp
-  memfd_provider.cpp node.cpp peer_pools.cpp pool.cpp process.cpp rendezvous.cpp
-  scratch_directory.cpp symmetric_window.cpp ucx_guard.cpp
+  memfd_provider.cpp node.cpp peer_mappings.cpp peer_pools.cpp pool.cpp pool_windows.cpp
+  process.cpp rendezvous.cpp scratch_directory.cpp symmetric_window.cpp ucx_guard.cpp
   cuda/vmm_provider.cpp)
 target_include_directories(fsdp_symm_mem PUBLIC "${PROJECT_SOURCE_DIR}")
 target_link_libraries(fsdp_symm_mem PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

@@ -32,6 +32,7 @@ struct Board::Entry {
   std::atomic<uint64_t> process;
   std::array<char, 4096> failure;
   std::array<char, 56 << 10> note;
+  Releases releases;
 };
 
 Board::Board(Provider& hostMemory, Rendezvous& rendezvous)
@@ -127,6 +128,10 @@ Board::Pin Board::pinOf(int rank) const {
 
 std::string Board::noteOf(int rank) const {
   return readText(entryOf(rank).note);
+}
+
+Board::Releases& Board::releasesOf(int rank) const {
+  return entryOf(rank).releases;
 }
 
 }  // namespace fsdp

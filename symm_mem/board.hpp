@@ -1,12 +1,15 @@
 // Host memory where a group's ranks tell each other what is wrong: who failed or left, and what
-// call each is stuck in. Nothing on it is needed by a call that goes well.
-// It belongs to the group's channel. pin() takes one thread at a time; the rest, any.
+// call each is stuck in. Also which windows each has released. A call that goes well needs none of
+// it. It belongs to the group's channel. pin() takes one thread at a time; the rest, any.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <optional>
 #include <string>
 
+#include "symm_mem/host_signal.hpp"
+#include "symm_mem/location.hpp"
 #include "symm_mem/symmetric_window.hpp"
 
 namespace fsdp {
@@ -16,6 +19,17 @@ class Board {
   struct Pin {
     uint32_t call;
     uint32_t fingerprint;
+  };
+
+  // See PeerMappings. The atomics keep their default order, as they are rarely touched.
+  struct Releases {
+    // By window number, the serial of the latest that this rank has released.
+    std::array<std::atomic<uint64_t>, kMaxPoolWindows> serials;
+    // How often peers have told this rank to look at theirs, and how many of those it has dealt
+    // with.
+    std::atomic<uint32_t> notices;
+    std::atomic<uint32_t> handled;
+    HostSignal signal;
   };
 
   // Collective. `hostMemory` provides host windows. It becomes the watch of `rendezvous`.
@@ -43,6 +57,8 @@ class Board {
   Pin pinOf(int rank) const;
   // Only for a rank that cannot pin again meanwhile.
   std::string noteOf(int rank) const;
+
+  Releases& releasesOf(int rank) const;
 
  private:
   struct Entry;

@@ -27,15 +27,38 @@ std::vector<std::vector<Entry>> gatherEntries(Rendezvous& rendezvous,
   return byRank;
 }
 
-// All ranks read the same record. After a bad one they could not number that rank's windows.
-size_t countWindows(const std::string& record, size_t room, const std::string& sender) {
-  try {
-    const size_t count = splitFields(record).size();
-    if (count > room) throw Unavailable(concat("a pool has at most ", kMaxPoolWindows));
-    return count;
-  } catch (const Unavailable& error) {
-    throw GroupFailure(concat(sender, " sent a bad list of windows: ", error.what()));
+struct NewWindow {
+  int rank;
+  size_t number;
+  uint64_t serial;
+  std::string handle;
+};
+
+// All ranks read the same records. After a bad one they could not number that rank's windows.
+std::vector<NewWindow> gatherWindows(Rendezvous& rendezvous, const std::vector<Pool::Share>& own) {
+  constexpr size_t kFields = 3;
+  std::vector<std::string> fields;
+  for (const auto& [number, serial, window] : own) {
+    fields.insert(fields.end(), {std::to_string(number), std::to_string(serial), window->handle});
   }
+  const auto records = rendezvous.allGather(joinFields(fields));
+  std::vector<NewWindow> windows;
+  for (int rank = 0; rank < rendezvous.size(); ++rank) {
+    try {
+      fields = splitFields(records[rank]);
+      if (fields.size() % kFields != 0 || fields.size() / kFields > kMaxPoolWindows) {
+        throw Unavailable(concat("it has ", fields.size(), " fields"));
+      }
+      for (size_t at = 0; at < fields.size(); at += kFields) {
+        windows.push_back({rank, static_cast<size_t>(parseIndex(fields[at], kMaxPoolWindows)),
+                           parseNumber(fields[at + 1]), fields[at + 2]});
+      }
+    } catch (const Unavailable& error) {
+      throw GroupFailure(
+          concat(rendezvous.nameOf(rank), " sent a bad list of windows: ", error.what()));
+    }
+  }
+  return windows;
 }
 
 void checkAlike(const Rendezvous& rendezvous, const std::vector<std::vector<Entry>>& byRank) {
@@ -57,34 +80,25 @@ void checkAlike(const Rendezvous& rendezvous, const std::vector<std::vector<Entr
 
 }  // namespace
 
-PeerPools::PeerPools(Pool& pool, Rendezvous& rendezvous)
+PeerPools::PeerPools(Pool& pool, Rendezvous& rendezvous, Board& board)
     : pool_(pool),
       rendezvous_(rendezvous),
-      windowCounts_(rendezvous.size()),
-      table_(static_cast<size_t>(kMaxPoolWindows) * rendezvous.size()) {}
+      mappings_(pool, board, rendezvous.rank(), rendezvous.size()),
+      table_(mappings_.table()) {}
 
 void PeerPools::mapNewWindows() {
-  const int ranks = rendezvous_.size();
-  const auto added = pool_.handlesFrom(ownWindows_.size());
-  const auto records = rendezvous_.allGather(joinFields(added));
-  if (std::ranges::all_of(records, &std::string::empty)) return;
+  // Until all have mapped them, another thread cannot release them.
+  const auto own = pool_.windowsAfter(lastShared_);
+  for (const Pool::Share& share : own) mappings_.willShare(share);
+  const auto windows = gatherWindows(rendezvous_, own);
+  if (windows.empty()) return;
 
-  std::vector<size_t> firstNew = windowCounts_;
-  for (int peer = 0; peer < ranks; ++peer) {
-    windowCounts_[peer] +=
-        countWindows(records[peer], kMaxPoolWindows - firstNew[peer], rendezvous_.nameOf(peer));
-  }
   Visibility outcome = Visibility::Mapped;
   try {
     rendezvous_.allSucceed([&] {
-      for (int peer = 0; peer < ranks; ++peer) {
-        if (peer == rendezvous_.rank()) continue;
-        for (const auto& handle : splitFields(records[peer])) {
-          const size_t row = firstNew[peer]++;
-          if (handle.empty()) continue;
-          const auto& mapping = mappings_.emplace_back(pool_.provider().map(handle));
-          table_.at(row * ranks + peer) = {mapping->data(), mapping->bytes()};
-        }
+      for (const auto& [rank, number, serial, handle] : windows) {
+        rows_ = std::max(rows_, number + 1);
+        if (rank != rendezvous_.rank()) mappings_.map(rank, number, serial, handle);
       }
       return std::string();
     });
@@ -92,7 +106,17 @@ void PeerPools::mapNewWindows() {
     outcome = Visibility::Unmappable;
     whyUnmappable_ = error.what();
   }
-  ownWindows_.insert(ownWindows_.end(), added.size(), outcome);
+  refreshTable();
+  for (const Pool::Share& share : own) {
+    ownWindows_.at(share.number) = {share.serial, outcome};
+    lastShared_ = std::max(lastShared_, share.serial);
+  }
+}
+
+bool PeerPools::refreshTable() {
+  if (!mappings_.hasChanged()) return false;
+  std::ranges::copy(mappings_.table(), table_.begin());
+  return true;
 }
 
 size_t PeerPools::pair(const std::vector<Buffer>& buffers) {
@@ -116,7 +140,8 @@ size_t PeerPools::pair(const std::vector<Buffer>& buffers) {
       ++unpaired;
       continue;
     }
-    Pairing pairing{++pairingCount_, pool_.locate(key.first, key.second).value().allocation, {}};
+    Pairing pairing{
+        ++pairingCount_, pool_.locate(key.first, key.second).value().allocation, {}, {}};
     for (int rank = 0; rank < rendezvous_.size(); ++rank) {
       std::byte* data = rank == rendezvous_.rank()
                             ? buffer.data()
@@ -126,6 +151,8 @@ size_t PeerPools::pair(const std::vector<Buffer>& buffers) {
         throw GroupFailure(rendezvous_.nameOf(rank) + " registered a buffer outside its pool");
       }
       pairing.byRank.push_back(data);
+      if (rank == rendezvous_.rank()) continue;
+      pairing.peerWindows.push_back(mappings_.find(rank, byRank[rank][index].location.window));
     }
     pairings_[key] = std::move(pairing);
   }
@@ -135,8 +162,8 @@ size_t PeerPools::pair(const std::vector<Buffer>& buffers) {
 PeerPools::Exposure PeerPools::expose(const std::byte* data, size_t bytes) const {
   const auto placement = pool_.locate(data, bytes);
   if (!placement) return {Visibility::Ordinary, {}};
-  const size_t window = placement->location.window;
-  return {window < ownWindows_.size() ? ownWindows_[window] : Visibility::NotYetMapped,
+  const OwnWindow& shared = ownWindows_[placement->location.window];
+  return {shared.serial == placement->serial ? shared.visibility : Visibility::NotYetMapped,
           placement->location};
 }
 
@@ -146,12 +173,14 @@ const PeerPools::Pairing* PeerPools::pairingOf(Buffer buffer) const {
 }
 
 std::span<const MappedWindow> PeerPools::filledRows() const {
-  return {table_.data(), std::ranges::max(windowCounts_) * rendezvous_.size()};
+  return {table_.data(), rows_ * rendezvous_.size()};
 }
 
 bool PeerPools::isLive(const Key& key, const Pairing& pairing) const {
   const auto placement = pool_.locate(key.first, key.second);
-  return placement && placement->allocation == pairing.allocation;
+  return placement && placement->allocation == pairing.allocation &&
+         std::ranges::none_of(pairing.peerWindows,
+                              [](const auto& window) { return window.expired(); });
 }
 
 }  // namespace fsdp

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "symm_mem/pool.hpp"
+#include "symm_mem/peer_mappings.hpp"
 #include "symm_mem/rendezvous.hpp"
 
 namespace fsdp {
@@ -23,10 +23,11 @@ class PeerPools {
     uint64_t id;  // the same on all ranks
     uint64_t allocation;
     std::vector<std::byte*> byRank;
+    std::vector<std::weak_ptr<const Mapping>> peerWindows;
   };
   using Buffer = std::span<std::byte>;
 
-  PeerPools(Pool& pool, Rendezvous& rendezvous);
+  PeerPools(Pool& pool, Rendezvous& rendezvous, Board& board);
 
   // Collective: maps the windows that any rank has added since the last call.
   void mapNewWindows();
@@ -34,8 +35,12 @@ class PeerPools {
   // some rank's is not symmetric. Throws CallRejected on all ranks if counts or sizes differ.
   size_t pair(const std::vector<Buffer>& buffers);
 
+  // Takes the windows that peers have released out of the table. Returns whether it has changed.
+  bool refreshTable();
+
   Exposure expose(const std::byte* data, size_t bytes) const;
-  // Null unless exactly this buffer was paired and its block is still the same one.
+  // Null unless exactly this buffer was paired and its block and the peers' windows are still
+  // there.
   const Pairing* pairingOf(Buffer buffer) const;
   // The table that resolve() takes, and the part of it that has entries.
   const MappedWindow* table() const { return table_.data(); }
@@ -44,14 +49,19 @@ class PeerPools {
 
  private:
   using Key = std::pair<std::byte*, size_t>;
+  struct OwnWindow {
+    uint64_t serial;
+    Visibility visibility;
+  };
 
   bool isLive(const Key& key, const Pairing& pairing) const;
 
   Pool& pool_;
   Rendezvous& rendezvous_;
-  std::vector<Visibility> ownWindows_;
-  std::vector<size_t> windowCounts_;
-  std::vector<std::unique_ptr<Mapping>> mappings_;
+  std::array<OwnWindow, kMaxPoolWindows> ownWindows_{};  // by number
+  uint64_t lastShared_ = 0;                              // a serial
+  size_t rows_ = 0;
+  PeerMappings mappings_;
   std::vector<MappedWindow> table_;
   std::map<Key, Pairing> pairings_;
   uint64_t pairingCount_ = 0;

@@ -13,8 +13,6 @@ constexpr size_t kBlockAlignment = 512;
 constexpr size_t kWindowAlignment = size_t{2} << 20;
 // A window is at least this fraction of the pool, which keeps their number logarithmic.
 constexpr size_t kGrowthDivisor = 16;
-// Windows are never renumbered, so the rest of the table is kept for the pool's own.
-constexpr size_t kMaxAdoptions = kMaxPoolWindows / 2;
 // Even an idle device takes a moment to pass a new fence, which is no reason to grow.
 constexpr std::chrono::microseconds kFenceLatency{100};
 
@@ -22,7 +20,7 @@ constexpr std::chrono::microseconds kFenceLatency{100};
 
 std::byte* Pool::allocate(size_t bytes, size_t limitBytes) {
   bytes = roundUp(std::max<size_t>(bytes, 1), kBlockAlignment);
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   const auto fits = [&] { return freeBySize_.lower_bound({bytes, nullptr}) != freeBySize_.end(); };
   try {
     if (!unfenced_.empty()) {
@@ -36,7 +34,8 @@ std::byte* Pool::allocate(size_t bytes, size_t limitBytes) {
   do {
     reclaim();
   } while (!fits() && !cooling_.empty() && std::chrono::steady_clock::now() < until);
-  if (!fits()) grow(bytes, limitBytes);
+  const bool grows = !fits();
+  while (!fits()) grow(bytes, limitBytes, lock);
 
   const auto [freeBytes, data] =
       freeBySize_.extract(freeBySize_.lower_bound({bytes, nullptr})).value();
@@ -46,8 +45,11 @@ std::byte* Pool::allocate(size_t bytes, size_t limitBytes) {
     blocks_[data + bytes] = {freeBytes - bytes, block.window, State::Free, 0};
     freeBySize_.emplace(freeBytes - bytes, data + bytes);
   }
+  ++slots_[block.window].liveBlocks;
   usage_.usedBytes += bytes;
+  peakUsedBytes_ = std::max(peakUsedBytes_, usage_.usedBytes);
   if (provider_.servesChildren()) copiedAtFork_.try_emplace(data, data, bytes);
+  if (grows) releaseReplaced(lock);
   return data;
 }
 
@@ -59,25 +61,9 @@ void Pool::free(std::byte* block) {
   Block& freed = blocks_.at(block);
   freed.state = State::Cooling;
   copiedAtFork_.erase(block);
+  --slots_[freed.window].liveBlocks;
   usage_.usedBytes -= freed.bytes;
   unfenced_.push_back(block);
-}
-
-void Pool::adopt(std::byte* data) {
-  const std::lock_guard lock(mutex_);
-  if (blocks_.contains(data)) return;
-  if (adoptions_ == kMaxAdoptions || windows_.size() == kMaxPoolWindows) {
-    throw Unavailable(concat("a process can share ", kMaxAdoptions, " segments of memory pools"));
-  }
-  const size_t bytes = windows_.emplace_back(provider_.adopt(data)).memory->bytes();
-  blocks_[data] = {bytes, windows_.size() - 1, State::Live, ++allocations_};
-  adopted_.insert(data);
-  ++adoptions_;
-}
-
-void Pool::disown(std::byte* data) {
-  const std::lock_guard lock(mutex_);
-  if (adopted_.erase(data) != 0) windows_[blocks_.extract(data).mapped().window] = {};
 }
 
 void Pool::reclaim() {
@@ -107,21 +93,64 @@ void Pool::markFree(Blocks::iterator block) {
   freeBySize_.emplace(block->second.bytes, block->first);
 }
 
-void Pool::grow(size_t bytes, size_t limitBytes) {
-  const size_t room = limitBytes - std::min(limitBytes, usage_.reservedBytes);
+// The idle windows that are too small for `bytes`, the smallest first. A pool that only ever trades
+// windows for a larger one comes to rest, whatever sequence of sizes a program repeats.
+std::vector<size_t> Pool::replaceableBy(size_t bytes) const {
+  std::vector<size_t> numbers;
+  for (size_t number = 0; growth_ == Growth::Replace && number < slots_.size(); ++number) {
+    const Slot& slot = slots_[number];
+    if (slot.window && slot.liveBlocks == 0 && slot.bytes < bytes) numbers.push_back(number);
+  }
+  std::ranges::sort(numbers, {}, [&](size_t number) { return slots_[number].bytes; });
+  return numbers;
+}
+
+size_t Pool::roomFor(size_t bytes, size_t limitBytes) const {
+  size_t keptBytes = usage_.reservedBytes;
+  for (const size_t number : replaceableBy(bytes)) keptBytes -= slots_[number].bytes;
+  return (limitBytes - std::min(limitBytes, keptBytes)) / kBlockAlignment * kBlockAlignment;
+}
+
+// Nothing is retired before the new window is there, so a refused request costs the others nothing.
+// If another thread takes the room meanwhile, the pool stays as it is.
+void Pool::grow(size_t bytes, size_t limitBytes, std::unique_lock<std::mutex>& lock) {
+  const size_t room = roomFor(bytes, limitBytes);
   if (bytes > room) {
     throw Unavailable(concat("the pool is at its limit of ", limitBytes, " bytes (pool_limit)"));
   }
-  if (windows_.size() == kMaxPoolWindows) {
+  if (!freeNumber()) {
     throw Unavailable(concat("the pool is at its limit of ", kMaxPoolWindows, " windows"));
   }
   const size_t wanted = std::max(bytes, usage_.reservedBytes / kGrowthDivisor);
-  const size_t windowBytes =
-      std::min(roundUp(wanted, kWindowAlignment), room / kBlockAlignment * kBlockAlignment);
-  std::byte* data = windows_.emplace_back(provider_.allocate(windowBytes)).memory->data();
-  blocks_[data] = {windowBytes, windows_.size() - 1, State::Free, 0};
+  const size_t windowBytes = std::min(roundUp(wanted, kWindowAlignment), room);
+  lock.unlock();
+  Window window = provider_.allocate(windowBytes);
+  lock.lock();
+  if (windowBytes > roomFor(bytes, limitBytes) || !freeNumber()) {
+    lock.unlock();
+    window = {};
+    return lock.lock();
+  }
+  // Some slack, or a training step's first repeats would each rearrange the windows.
+  const size_t peakBytes = std::max(peakUsedBytes_, usage_.usedBytes + bytes);
+  const size_t targetBytes = std::min(limitBytes, peakBytes + peakBytes / 2);
+  for (const size_t number : replaceableBy(bytes)) {
+    if (usage_.reservedBytes + windowBytes <= targetBytes) break;
+    retire(number);
+  }
+  std::byte* data = window.memory->data();
+  const size_t number = addWindow(std::move(window), windowBytes, /*adopted=*/false);
+  blocks_[data] = {windowBytes, number, State::Free, 0};
   freeBySize_.emplace(windowBytes, data);
   usage_.reservedBytes += windowBytes;
+}
+
+// Memory that needs no fence is the host's, and unmapping that waits for nothing.
+void Pool::releaseReplaced(std::unique_lock<std::mutex>& lock) {
+  const auto needsNoFence = [](const Retired& retired) { return retired.fence && !*retired.fence; };
+  if (!std::ranges::all_of(retired_, needsNoFence)) return releaseInBackground();
+  const std::vector<Retired> replaced = std::exchange(retired_, {});
+  lock.unlock();
 }
 
 std::optional<Pool::Placement> Pool::locate(const std::byte* data, size_t bytes) const {
@@ -133,17 +162,9 @@ std::optional<Pool::Placement> Pool::locate(const std::byte* data, size_t bytes)
   const uintptr_t intoBlock =
       reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(start);
   if (block.state != State::Live || intoBlock + bytes > block.bytes) return std::nullopt;
-  const auto offset = static_cast<uint64_t>(data - windows_[block.window].memory->data());
-  return Placement{{block.window, offset}, block.allocation};
-}
-
-std::vector<std::string> Pool::handlesFrom(size_t first) const {
-  const std::lock_guard lock(mutex_);
-  std::vector<std::string> handles;
-  for (size_t index = first; index < windows_.size(); ++index) {
-    handles.push_back(windows_[index].handle);
-  }
-  return handles;
+  const Slot& slot = slots_[block.window];
+  const auto offset = static_cast<uint64_t>(data - slot.window->memory->data());
+  return Placement{{block.window, offset}, slot.serial, block.allocation};
 }
 
 Pool::Usage Pool::usage() const {

@@ -1,12 +1,18 @@
 // A bounded allocator over windows. There is one per process and device; any thread may call it.
-// It never waits for a peer, and keeps its windows, so that peers' mappings stay valid.
+// Allocating and freeing never wait for a peer.
+//
+// Torch's allocator calls disown() and releaseIdle() under its lock, and a provider may empty
+// torch's cache. So the pool's lock is never held while a window is made or destroyed.
 #pragma once
 
+#include <array>
+#include <chrono>
 #include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <set>
+#include <thread>
 #include <vector>
 
 #include "symm_mem/fork.hpp"
@@ -18,22 +24,45 @@ namespace fsdp {
 
 class Pool {
  public:
+  // Window numbers are reused. A window's serial never repeats, and is never zero.
   struct Placement {
     Location location;
+    uint64_t serial;
     uint64_t allocation;  // never repeats, so it tells a block from a later one at its address
+  };
+  struct Share {
+    size_t number;
+    uint64_t serial;
+    std::shared_ptr<const Window> window;  // holds back its release
   };
   struct Usage {
     size_t reservedBytes = 0;
     size_t usedBytes = 0;
   };
+  // Stands for peers that map the pool's windows. It must not call the pool.
+  class Observer {
+   public:
+    virtual ~Observer() = default;
+    // No call reads the window any more, and this rank has unmapped it.
+    virtual void released(size_t number, uint64_t serial) = 0;
+    virtual bool peersHaveUnmapped() = 0;
+  };
+  // Whether a new window takes the place of idle ones that are too small.
+  enum class Growth : uint8_t { Replace, Append };
+  enum class Await : uint8_t { Device, DeviceAndPeers };
 
-  explicit Pool(Provider& provider) : provider_(provider) {}
+  explicit Pool(Provider& provider, Growth growth = Growth::Replace)
+      : provider_(provider), growth_(growth) {}
+  ~Pool();
 
   // Throws Unavailable if the pool would grow past `limitBytes`, or the provider fails.
   std::byte* allocate(size_t bytes, size_t limitBytes);
   // The block is reused once the device has finished the work that it has now. This alone may be
   // called in a forked child, where it does nothing.
   void free(std::byte* block);
+  // Gives back every window that has no live block, and waits a few seconds at most for that to
+  // take effect. A thread finishes the rest.
+  void releaseIdle(Await await);
 
   // Makes someone else's allocation a window with one live block, unless it is one already. It is
   // never handed out, and counts in no usage or limit. Throws Unavailable.
@@ -43,10 +72,15 @@ class Pool {
 
   // Where [data, data + bytes) is, if it lies within one live block.
   std::optional<Placement> locate(const std::byte* data, size_t bytes) const;
-  // The handles of the windows from index `first` on. A disowned window's is empty.
+  // The windows whose serials are above `serial`, by number.
+  std::vector<Share> windowsAfter(uint64_t serial) const;
+  // The handles of the windows from number `first` on, for a pool that releases none.
   std::vector<std::string> handlesFrom(size_t first) const;
   Usage usage() const;
   Provider& provider() const { return provider_; }
+
+  void addObserver(Observer& observer);
+  void removeObserver(Observer& observer);
 
  private:
   enum class State : uint8_t { Free, Live, Cooling };
@@ -61,23 +95,58 @@ class Pool {
     std::unique_ptr<Fence> fence;
     std::vector<std::byte*> blocks;
   };
+  // A retired window keeps its number and serial until the observers have heard of it.
+  struct Slot {
+    std::shared_ptr<const Window> window;
+    uint64_t serial = 0;
+    size_t bytes = 0;
+    size_t liveBlocks = 0;
+    bool adopted = false;
+  };
+  struct Retired {
+    std::shared_ptr<const Window> window;
+    std::optional<std::unique_ptr<Fence>> fence;  // none while a graph is being captured
+  };
 
+  // pool.cpp. All need the lock, and those that are given it may unlock it.
   void reclaim();
   void markFree(Blocks::iterator block);
-  void grow(size_t bytes, size_t limitBytes);
+  void grow(size_t bytes, size_t limitBytes, std::unique_lock<std::mutex>& lock);
+  void releaseReplaced(std::unique_lock<std::mutex>& lock);
+  size_t roomFor(size_t bytes, size_t limitBytes) const;
+  std::vector<size_t> replaceableBy(size_t bytes) const;
+
+  // pool_windows.cpp. These need the lock,
+  std::optional<size_t> freeNumber() const;
+  size_t addWindow(Window window, size_t bytes, bool adopted);
+  void retire(size_t number);
+  bool tryToFence(Retired& retired);
+  void releaseInBackground();
+  // and these take it.
+  bool releasePassed();
+  void finishRelease(size_t number, uint64_t serial);
+  bool hasReleasedAll(Await await);
 
   Provider& provider_;
+  const Growth growth_;
   mutable std::mutex mutex_;
-  std::vector<Window> windows_;
+  std::array<Slot, kMaxPoolWindows> slots_;
   Blocks blocks_;
   std::map<std::byte*, CopiedAtFork> copiedAtFork_;  // the live blocks, on the host
-  std::set<std::byte*> adopted_;
-  size_t adoptions_ = 0;
   std::set<std::pair<size_t, std::byte*>> freeBySize_;
   std::vector<std::byte*> unfenced_;
   std::deque<Cooling> cooling_;
   uint64_t allocations_ = 0;
+  uint64_t serials_ = 0;
   Usage usage_;
+  size_t peakUsedBytes_ = 0;  // since releaseIdle()
+
+  std::vector<Retired> retired_;
+  std::chrono::steady_clock::time_point lastRetirement_;
+  bool releasing_ = false;  // whether releaser_ is at work
+  std::thread releaser_;
+  std::mutex observersMutex_;
+  std::set<Observer*> observers_;
   OnFork origin_;
 };
 

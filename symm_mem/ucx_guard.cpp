@@ -18,6 +18,9 @@ namespace {
 // A variable, as its name in ucp_config_modify differs between releases.
 constexpr const char* kSegmentDirectory = "UCX_POSIX_DIR";
 constexpr size_t kUcxFields = 6;  // of a handle, before ours
+// More than UCX opens.
+constexpr size_t kDescriptorsToStart = 32;
+constexpr size_t kDescriptorsForSegment = 4;
 
 class ScopedVariable {
  public:
@@ -75,6 +78,27 @@ void requireWholeSegment(const Mapping& mapping) {
   throw Unavailable("a peer's handle names memory outside its segment");
 }
 
+// The numbers that the next descriptors of this process will get, unless another thread is faster.
+std::vector<int> lowestFreeDescriptors(size_t count) {
+  std::vector<Descriptor> held;
+  std::vector<int> numbers;
+  while (numbers.size() < count) {
+    const int number = held.emplace_back(open("/", O_PATH | O_CLOEXEC)).get();
+    if (number < 0) break;
+    numbers.push_back(number);
+  }
+  return numbers;
+}
+
+std::vector<int> openDescriptors() {
+  std::error_code error;
+  const std::filesystem::directory_iterator files("/proc/self/fd", error);
+  if (error) throw Unavailable("opening /proc/self/fd failed: " + error.message());
+  std::vector<int> numbers;
+  for (const auto& entry : files) numbers.push_back(std::stoi(entry.path().filename()));
+  return numbers;
+}
+
 class UcxGuard : public Provider {
  public:
   explicit UcxGuard(const std::string& libraryDirectory) {
@@ -82,16 +106,18 @@ class UcxGuard : public Provider {
     const std::lock_guard lock(environment);
     const ScratchDirectory scratch(path_);
     const ScopedVariable variable(kSegmentDirectory, path_);
+    const auto likely = lowestFreeDescriptors(kDescriptorsToStart);
     ucx_ = openUcxProvider(libraryDirectory);
-    findNewFile();  // of the worker's own segments
+    findNewFile(likely);  // of the worker's own segments
   }
 
   Window allocate(size_t bytes) override {
     requireFreeMemory(bytes);
     const std::lock_guard lock(mutex_);
     const ScratchDirectory scratch(path_);
+    const auto likely = lowestFreeDescriptors(kDescriptorsForSegment);
     auto [memory, handle] = ucx_->allocate(bytes);
-    const int file = findNewFile();
+    const int file = findNewFile(likely);
     const std::string link = concat("/proc/", getpid(), "/fd/", file);
     return {blankInChildren(std::make_unique<Segment>(std::move(memory), file)),
             handle + joinFields({link, targetOf(link)})};
@@ -109,21 +135,26 @@ class UcxGuard : public Provider {
   bool servesChildren() const override { return true; }
 
  private:
-  // Marks the files that UCX has just made as close-on-exec, and returns one.
-  int findNewFile() const {
+  // Marks the files that UCX has just made as close-on-exec, and returns one. A process may have
+  // many thousands of descriptors, so the others are searched only if it is not among the `likely`.
+  int findNewFile(const std::vector<int>& likely) const {
+    int found = markNewFiles(likely);
     std::error_code error;
-    const std::filesystem::directory_iterator files("/proc/self/fd", error);
-    if (error) throw Unavailable("opening /proc/self/fd failed: " + error.message());
+    const bool keptItsName = found < 0 && !std::filesystem::is_empty(path_, error) && !error;
+    if (found < 0 && !keptItsName) found = markNewFiles(openDescriptors());
+    if (found < 0) throw Unavailable("UCX_POSIX_USE_PROC_LINK is off, so segments would remain");
+    return found;
+  }
+
+  int markNewFiles(const std::vector<int>& files) const {
     int found = -1;
-    for (const auto& entry : files) {
-      const std::string target = targetOf(entry.path());
-      const int file = std::stoi(entry.path().filename());
+    for (const int file : files) {
+      const std::string target = targetOf(concat("/proc/self/fd/", file));
       if (target.find(name_) == std::string::npos || fcntl(file, F_GETFD) != 0) continue;
       if (!target.ends_with(" (deleted)")) continue;
       fcntl(file, F_SETFD, FD_CLOEXEC);
       found = file;
     }
-    if (found < 0) throw Unavailable("UCX_POSIX_USE_PROC_LINK is off, so segments would remain");
     return found;
   }
 

@@ -40,7 +40,7 @@ class ShardMemory {
 
   const at::Device device_;
   Unfenced provider_;
-  Pool pool_{provider_};
+  Pool pool_{provider_, Pool::Growth::Append};  // peers keep what they have mapped
   size_t windowsTaken_ = 0;
   std::map<std::pair<int, size_t>, std::unique_ptr<Mapping>> mappings_;
 };

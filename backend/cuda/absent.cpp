@@ -1,4 +1,6 @@
-// Takes the place of gpu.cpp in a host-only build, where NCCL gets all CUDA tensors.
+// Takes the place of gpu.cpp and caching_allocator.cpp in a host-only build, where NCCL gets all
+// CUDA tensors.
+#include "backend/cuda/caching_allocator.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "symm_mem/error.hpp"
 
@@ -6,7 +8,8 @@ namespace fsdp {
 
 const bool kBuiltWithCuda = false;
 
-void listenForFreedSegments(void (* /*listener*/)(int, std::byte*)) {}
+void listenToTorchCache(const CacheListener& /*listener*/) {}
+void watchTorchCache(int /*ordinal*/) {}
 
 Gpu gpuAt(int /*ordinal*/) {
   throw Unavailable("fsdp-backend was built without CUDA; reinstall it with nvcc on the PATH");

@@ -1,13 +1,12 @@
 #include "backend/cuda/gpu.hpp"
 
-#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include <bit>
 #include <map>
 #include <mutex>
 #include <set>
 
+#include "backend/cuda/caching_allocator.hpp"
 #include "coalescing/cuda/gpu_device.hpp"
 #include "symm_mem/cuda/gpu_memory.hpp"
 #include "symm_mem/cuda/vmm_provider.hpp"
@@ -51,11 +50,21 @@ OutsideCaptures outsideCapturesOn(int ordinal) {
   };
 }
 
+// Torch may not free its cache during a capture.
+void makeRoomOn(int ordinal) {
+  try {
+    outsideCapturesOn(ordinal)([] {});
+  } catch (const Unavailable&) {
+    return;
+  }
+  emptyTorchCache(ordinal);
+}
+
 struct OpenGpu {
   explicit OpenGpu(int ordinal)
       : device(openGpuDevice(ordinal)),
         driver(openGpuMemory(ordinal, outsideCapturesOn(ordinal))),
-        memory(*driver) {}
+        memory(*driver, [ordinal] { makeRoomOn(ordinal); }) {}
 
   std::unique_ptr<Device> device;
   std::unique_ptr<MemoryDriver> driver;
@@ -65,13 +74,6 @@ struct OpenGpu {
 }  // namespace
 
 const bool kBuiltWithCuda = true;
-
-void listenForFreedSegments(void (*listener)(int ordinal, std::byte* data)) {
-  c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker([listener](const auto& event) {
-    if (event.action_ != decltype(event.action_)::SEGMENT_FREE) return;
-    listener(event.device_, std::bit_cast<std::byte*>(event.addr_));
-  });
-}
 
 Gpu gpuAt(int ordinal) {
   static std::mutex mutex;

@@ -62,10 +62,6 @@ inline std::shared_ptr<c10::Event> forAnyThread(std::shared_ptr<c10::Event> even
           }};
 }
 
-// From now on `listener` hears of each segment that torch's allocator is about to free. It runs
-// under that allocator's lock.
-void listenForFreedSegments(void (*listener)(int ordinal, std::byte* data));
-
 extern const bool kBuiltWithCuda;
 
 }  // namespace fsdp

@@ -66,7 +66,8 @@ std::vector<Contender> mpis(const Tensors& tensors) {
 
 Floor::Floor(Rendezvous& rendezvous, Pool& pool)
     : rank_(rendezvous.rank()),
-      pools_(pool, rendezvous),
+      board_(pool.provider(), rendezvous),
+      pools_(pool, rendezvous, board_),
       arrivals_(pool.provider(), rendezvous, sizeof(uint64_t)) {}
 
 void Floor::barrier() {

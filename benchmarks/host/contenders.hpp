@@ -36,6 +36,7 @@ class Floor {
   void barrier();
 
   int rank_;
+  Board board_;
   PeerPools pools_;
   SymmetricWindow arrivals_;
 };

@@ -83,6 +83,7 @@ size_t DeviceChannel::pair(const std::vector<PeerPools::Buffer>& buffers) {
 
 void DeviceChannel::enqueue(const Call& call, StreamHandle stream, Finished finished) {
   const auto current = device_.makeCurrent();
+  if (pools_.refreshTable()) tables_->forgetPeerWindows();
   try {
     const uint64_t id = device_.captureOf(stream);
     const Launch launch = prepare(call, stream, id);

@@ -34,6 +34,7 @@ HostChannel::Header& HostChannel::headerOf(int rank) const {
 
 Outcome HostChannel::run(const Call& call) {
   board_.throwIfFailed();
+  pools_.refreshTable();
   if (call.shape.collective == Collective::AllToAll) return exchange(call);
   const auto plan = plans_.planFor(call.shape);
   Offer offer(*plan, call, pools_, policy_);

@@ -1,5 +1,5 @@
 """Mends the few places where torch.distributed assumes that a backend is one of its own, and
-follows graph captures, which torch reports only to its own allocators.
+follows graph captures and `empty_cache`, which torch reports only to its own allocators.
 
 Each replacement leaves the groups of other backends as they would be without this package, except
 that they too get the gradient that torch would lose.
@@ -126,6 +126,13 @@ def _capture_end(original: _Function, graph: object) -> Any:
         _C.set_capturing(id(graph), False)
 
 
+def _empty_cache(original: _Function) -> Any:
+    result = original()
+    if not torch.compiler.is_dynamo_compiling():
+        _C.release_idle_windows()
+    return result
+
+
 def _apply_compiled_function(
     original: _Function, operator: Any, forward: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -149,6 +156,7 @@ def _apply_compiled_function(
     return original(operator, forward, *args, **kwargs)
 
 
+@functools.cache  # what was one function under two names stays one, as Dynamo expects
 def _wrap(original: _Function, replacement: _Function) -> _Function:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -169,6 +177,11 @@ def patch_torch() -> None:
         ([differentiable._AllGatherBase], "backward", _all_gather_base_backward),
         ([ShardedTensor], "_get_preferred_device", _preferred_device),
         ([_SymmetricMemory], "rendezvous", rendezvous),
+        ([torch.cuda, torch.cuda.memory], "empty_cache", _empty_cache),
+        ([torch.accelerator, torch.accelerator.memory], "empty_cache", _empty_cache),
+        # For programs that imported those by name, before this package.
+        ([torch._C], "_cuda_emptyCache", _empty_cache),
+        ([torch._C], "_accelerator_emptyCache", _empty_cache),
         (graphs, "capture_begin", _capture_begin),
         (graphs, "capture_end", _capture_end),
         (graphs, "capture_end_pre", _capture_end),

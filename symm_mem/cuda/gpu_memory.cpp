@@ -82,7 +82,9 @@ class GpuMemory : public MemoryDriver {
   Descriptor create(size_t bytes) override {
     const ContextScope scope(device_);
     Allocation allocation;
-    FSDP_CU(cuMemCreate, &allocation.handle, bytes, &properties_, 0);
+    const CUresult result = driver().cuMemCreate(&allocation.handle, bytes, &properties_, 0);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) throw DeviceFull("cuMemCreate failed: out of memory");
+    checkDriver(result, "cuMemCreate");
     return allocation.exported();
   }
 

@@ -10,13 +10,18 @@
 
 namespace fsdp {
 
+struct DeviceFull : Unavailable {
+  using Unavailable::Unavailable;
+};
+
 class MemoryDriver {
  public:
   virtual ~MemoryDriver() = default;
 
   // Sizes must be multiples of this.
   virtual size_t granularity() = 0;
-  // New device memory, which lives while a descriptor or a mapping refers to it.
+  // New device memory, which lives while a descriptor or a mapping refers to it. May throw
+  // DeviceFull.
   virtual Descriptor create(size_t bytes) = 0;
   // A descriptor and the size of the memory that someone else has mapped at `data`.
   virtual std::pair<Descriptor, size_t> share(std::byte* data) = 0;

@@ -40,9 +40,18 @@ class ForeignMapping : public Mapping {
 
 }  // namespace
 
+Descriptor VmmProvider::create(size_t bytes) {
+  try {
+    return driver_.create(bytes);
+  } catch (const DeviceFull&) {
+    makeRoom_();
+    return driver_.create(bytes);
+  }
+}
+
 Window VmmProvider::allocate(size_t bytes) {
   bytes = roundUp(bytes, driver_.granularity());
-  Descriptor memory = driver_.create(bytes);
+  Descriptor memory = create(bytes);
   auto mapping = std::make_unique<DeviceMapping>(driver_, memory, bytes);
   // Before any peer can signal into it.
   driver_.zero(mapping->data(), bytes);

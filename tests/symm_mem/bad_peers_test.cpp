@@ -25,14 +25,19 @@ TEST(BadPeers, NumbersAreWholeAndInRange) {
   EXPECT_THROW(parseIndex("4", 4), Unavailable);
 }
 
-TEST(BadPeers, AListOfWindowsThatIsTooLongOrCutShort) {
-  const std::string tooLong = joinFields(std::vector<std::string>(kMaxPoolWindows + 1));
-  for (const std::string& record : {tooLong, tooLong.substr(0, 6)}) {
+TEST(BadPeers, AListOfWindowsThatIsTooLongOrCutShortOrMisnumbered) {
+  const std::string tooLong = joinFields(std::vector<std::string>(3 * kMaxPoolWindows + 3, "1"));
+  for (const std::string& record :
+       {tooLong, tooLong.substr(0, 6), tooLong.substr(0, 10), joinFields({"256", "1", ""})}) {
     runRanks(2, [&](Rank& self) {
-      if (self.rank == 1) return void(self.rendezvous.allGather(record));
       HeapProvider provider;
+      Board board(provider, self.rendezvous);
+      if (self.rank == 1) {
+        self.rendezvous.allGather(record);
+        return self.barrier();
+      }
       Pool pool(provider);
-      PeerPools peers(pool, self.rendezvous);
+      PeerPools peers(pool, self.rendezvous, board);
       EXPECT_CONTAINS(messageOf<GroupFailure>([&] { peers.mapNewWindows(); }),
                       "rank 1 sent a bad list of windows");
       EXPECT_TRUE(peers.filledRows().empty());

@@ -16,7 +16,8 @@ using Buffer = PeerPools::Buffer;
 constexpr size_t kWholeWindow = size_t{2} << 20;
 
 struct PoolsOfRank {
-  explicit PoolsOfRank(Rank& self) : peers(pool, self.rendezvous) {}
+  explicit PoolsOfRank(Rank& self)
+      : board(hostMemory, self.rendezvous), peers(pool, self.rendezvous, board) {}
 
   Buffer allocate(size_t bytes) { return {pool.allocate(bytes, 8 * kWholeWindow), bytes}; }
   Visibility visibilityOf(Buffer buffer) const {
@@ -25,6 +26,8 @@ struct PoolsOfRank {
 
   HeapProvider provider;
   Pool pool{provider};
+  HeapProvider hostMemory;
+  Board board;
   PeerPools peers;
 };
 
@@ -140,6 +143,51 @@ TEST(PeerPools, APairingEndsWithItsBlockOrWithAFailedRenewal) {
     std::array<std::byte, 64> ordinary{};
     own.peers.pair({self.rank == 0 ? buffer : ordinary});
     EXPECT_EQ(own.peers.pairingOf(buffer) == nullptr, self.rank == 0);
+  });
+}
+
+TEST(PeerPools, UnmapWhatAPeerReleasesAndReuseItsNumberForEver) {
+  runRanks(2, [](Rank& self) {
+    PoolsOfRank own(self);
+    const int peer = 1 - self.rank;
+    const auto firstOfPeer = [&] { return resolve(own.peers.table(), 2, peer, {0, 0}, 1); };
+    Buffer buffer = own.allocate(64);
+    for (int round = 0; round < kMaxPoolWindows + 10; ++round) {
+      buffer[0] = static_cast<std::byte>(round + self.rank);
+      ASSERT_EQ(own.peers.pair({buffer}), 0);
+      EXPECT_EQ(*firstOfPeer(), static_cast<std::byte>(round + peer));
+      self.barrier();
+      if (self.rank == 0) {
+        own.pool.free(buffer.data());
+        own.pool.releaseIdle(Pool::Await::DeviceAndPeers);
+        buffer = own.allocate(64);
+        EXPECT_EQ(own.visibilityOf(buffer), Visibility::NotYetMapped);
+      }
+      self.barrier();
+      if (self.rank == 0) continue;
+      EXPECT_EQ(own.peers.pairingOf(buffer), nullptr);
+      EXPECT_TRUE(own.peers.refreshTable());
+      EXPECT_EQ(firstOfPeer(), nullptr);
+    }
+  });
+}
+
+TEST(PeerPools, KeepAReleasedWindowMappedOnceTheGroupHasFailed) {
+  runRanks(2, [](Rank& self) {
+    PoolsOfRank own(self);
+    const Buffer buffer = own.allocate(64);
+    buffer[0] = std::byte{7};
+    own.peers.pair({buffer});
+    self.barrier();
+    if (self.rank == 0) {
+      own.board.fail("rank 0 gave up");
+      own.pool.free(buffer.data());
+      own.pool.releaseIdle(Pool::Await::DeviceAndPeers);
+    }
+    self.barrier();
+    if (self.rank == 0) return;
+    ASSERT_NE(own.peers.pairingOf(buffer), nullptr);
+    EXPECT_EQ(*own.peers.pairingOf(buffer)->byRank[0], std::byte{7});
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <cstring>
 #include <semaphore>
 #include <thread>
@@ -18,13 +19,15 @@ namespace fsdp::test {
 namespace {
 
 constexpr size_t kMiB = size_t{1} << 20;
+constexpr int kStepsToRest = 4;
 
 // A device whose work ends when the test says so.
 struct BusyProvider : HeapProvider {
   struct NumberedFence : Fence {
-    NumberedFence(const int& finished, int number) : finished(finished), number(number) {}
+    NumberedFence(const std::atomic<int>& finished, int number)
+        : finished(finished), number(number) {}
     bool passed() override { return finished >= number; }
-    const int& finished;
+    const std::atomic<int>& finished;
     int number;
   };
 
@@ -35,7 +38,7 @@ struct BusyProvider : HeapProvider {
 
   bool capturing = false;
   int made = 0;
-  int finished = 0;
+  std::atomic<int> finished = 0;
 };
 
 // Hands out addresses with no memory behind them, each window right after the one before.
@@ -116,7 +119,61 @@ TEST(Pool, DoesNotMergeWindowsThatHappenToTouch) {
   const std::array blocks{pool.allocate(2 * kMiB, 4 * kMiB), pool.allocate(2 * kMiB, 4 * kMiB)};
   ASSERT_EQ(blocks[0] + 2 * kMiB, blocks[1]);
   for (std::byte* block : blocks) pool.free(block);
-  EXPECT_THROW(pool.allocate(3 * kMiB, 4 * kMiB), Unavailable);
+  EXPECT_EQ(pool.allocate(3 * kMiB, 4 * kMiB), blocks[1] + 2 * kMiB);
+  EXPECT_EQ(pool.usage().reservedBytes, 4 * kMiB);
+}
+
+TEST(Pool, TradesIdleWindowsForALargerOneOnlyIfThatFits) {
+  AdjacentProvider provider;
+  Pool pool(provider);
+  const size_t limit = 40 * kMiB;
+  for (size_t size = 1; size <= 32; ++size) pool.free(pool.allocate(size * kMiB, limit));
+  EXPECT_EQ(pool.usage().reservedBytes, 32 * kMiB);
+
+  const uint64_t serial = pool.windowsAfter(0).at(0).serial;
+  EXPECT_THROW(pool.allocate(limit + 1, limit), Unavailable);
+  EXPECT_EQ(pool.locate(pool.allocate(kMiB, limit), 1).value().serial, serial);
+}
+
+TEST(Pool, ComesToRestUnderARepeatedSequence) {
+  for (uint64_t seed = 0; seed < 50; ++seed) {
+    AdjacentProvider provider;
+    Pool pool(provider);
+    // Units of up to nine tensors, of which two are live at a time.
+    const auto step = [&] {
+      Random random(seed);
+      std::vector<std::byte*> before;
+      for (int unit = 0; unit <= 8; ++unit) {
+        std::vector<std::byte*> blocks(unit < 8 ? 1 + random.below(9) : 0);
+        for (std::byte*& block : blocks) block = pool.allocate(random.below(30 * kMiB), SIZE_MAX);
+        for (std::byte* block : std::exchange(before, blocks)) pool.free(block);
+      }
+    };
+    for (int warmUp = 0; warmUp < kStepsToRest; ++warmUp) step();
+    const uintptr_t addresses = provider.next;
+    step();
+    EXPECT_EQ(provider.next, addresses) << seed;
+  }
+}
+
+TEST(Pool, ReleasesAWindowAndReusesItsNumberOnlyOnceItsFenceHasPassed) {
+  BusyProvider provider;
+  Pool pool(provider);
+  std::byte* first = pool.allocate(kMiB, SIZE_MAX);
+  const std::weak_ptr<const Window> window = pool.windowsAfter(0).at(0).window;
+  pool.free(first);
+  std::byte* second = pool.allocate(3 * kMiB, SIZE_MAX);
+  std::byte* third = pool.allocate(4 * kMiB, SIZE_MAX);
+  EXPECT_EQ(pool.usage().reservedBytes, 8 * kMiB);
+  EXPECT_FALSE(window.expired());
+  EXPECT_EQ(uint64_t{pool.locate(third, 1).value().location.window}, 2);
+
+  pool.free(third);
+  provider.finished = INT_MAX;
+  pool.releaseIdle(Pool::Await::Device);
+  EXPECT_TRUE(window.expired());
+  EXPECT_TRUE(pool.locate(second, 3 * kMiB));
+  EXPECT_EQ(uint64_t{pool.locate(pool.allocate(2 * kMiB, SIZE_MAX), 1).value().location.window}, 0);
 }
 
 TEST(Pool, FillsALargeLimitBeforeItRunsOutOfWindows) {
@@ -228,19 +285,18 @@ TEST(Pool, SaysSoWhenItHasNoWindowLeft) {
 
 TEST(Pool, AChildMayFreeWhileAThreadOfItsParentHasTheLock) {
   struct SlowProvider : AdjacentProvider {
-    Window allocate(size_t bytes) override {
-      if (bytes > 2 * kMiB) {
-        entered.release();
-        mayLeave.acquire();
-      }
-      return AdjacentProvider::allocate(bytes);
+    std::unique_ptr<Fence> fence() override {
+      entered.release();
+      mayLeave.acquire();
+      return nullptr;
     }
     std::binary_semaphore entered{0};
     std::binary_semaphore mayLeave{0};
   } provider;
   Pool pool(provider);
   std::byte* block = pool.allocate(kMiB, SIZE_MAX);
-  const std::jthread growing([&] { pool.allocate(4 * kMiB, SIZE_MAX); });
+  pool.free(pool.allocate(kMiB, SIZE_MAX));
+  const std::jthread reusing([&] { pool.allocate(kMiB, SIZE_MAX); });
   provider.entered.acquire();
   const pid_t child = fork();
   if (child == 0) {

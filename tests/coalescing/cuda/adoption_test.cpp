@@ -30,7 +30,7 @@ TEST(AdoptedMemory, IsDirectUntilItIsDisowned) {
     for (const uint64_t seed : {2, 3}) {
       rank.pool.adopt(segment);
       rank.pool.adopt(segment);
-      EXPECT_EQ(rank.pool.handlesFrom(0).size(), rank.rank == 1 ? seed - 1 : 1);
+      EXPECT_EQ(rank.pool.handlesFrom(0).size(), 1U);
       rank.mapPools();
       expectReduction(rank, segment, seed, Route::Direct);
 
@@ -42,7 +42,7 @@ TEST(AdoptedMemory, IsDirectUntilItIsDisowned) {
   });
 }
 
-TEST(AdoptedMemory, ThatIsGoneBeforePeersMapItKeepsLaterWindowsInPlace) {
+TEST(AdoptedMemory, MayBeGoneBeforePeersMapIt) {
   runOnDevices({2, Queues::PerStream, Form::Kernel}, [](DeviceRank& rank) {
     if (rank.rank == 0) {
       std::byte* gone = rank.memory.allocateForeign(kGranularity);
@@ -72,15 +72,20 @@ TEST(AdoptedMemory, IsNeverHandedOutAndLeavesRoomForThePoolsOwn) {
     rank.pool.disown(own);
     EXPECT_TRUE(rank.pool.locate(own, 512));
 
+    for (int again = 0; again < kMaxPoolWindows; ++again) {
+      rank.pool.disown(segment);
+      rank.pool.releaseIdle(Pool::Await::Device);
+      rank.pool.adopt(segment);
+    }
+    std::vector<std::byte*> segments{segment};
     const auto adoptForEver = [&] {
-      while (true) {
-        rank.pool.disown(segment);
-        rank.pool.adopt(segment);
-      }
+      while (true)
+        rank.pool.adopt(segments.emplace_back(rank.memory.allocateForeign(kGranularity)));
     };
     EXPECT_THAT(messageOf<Unavailable>(adoptForEver), testing::HasSubstr("can share 128"));
+    EXPECT_EQ(segments.size(), 129U);
     EXPECT_NO_THROW(rank.pool.allocate(4 << 20, SIZE_MAX));
-    rank.memory.freeForeign(segment);
+    for (std::byte* each : segments) rank.memory.freeForeign(each);
   });
 }
 

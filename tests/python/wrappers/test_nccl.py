@@ -104,7 +104,7 @@ def pool_with_buffer(rank, allocator):
 @on_ranks(2)
 @each("symm", [False, True])
 def test_a_registered_pool_is_direct_until_it_is_freed(rank, symm):
-    member = rank.in_new_group()  # whose NCCL has not yet connected
+    member = rank.in_new_group(small_call_size=0)  # whose NCCL has not yet connected
     backend = member.group._get_backend(rank.device)
     # Each pool is likely to get the addresses of the one before.
     for _ in range(2):
