@@ -12,13 +12,13 @@ import fsdp_backend as fb
 from fsdp_backend import _C
 from harness import each, on_ranks
 from harness.calls import AllGather, Entry, ReduceScatter, ahead_of_peers
+from harness.marks import NO_PACKETS
 from hygiene.inspection import eventually, shared_windows
 from wrappers.test_nccl import allocator_on_nccl
 
 MIB = 2**20
 # The segment that the pool leaves in torch's cache, and those of the tests' small tensors.
 SLACK = 6 * MIB
-NO_PACKETS = {"FSDP_BACKEND_SMALL_CALL_SIZE": "0"}  # so that small calls read the peers' windows
 SMALL_GPU = NO_PACKETS | {"VGPU_MEMORY_MB": "128", "FSDP_BACKEND_STAGING_SIZE": "1MiB"}
 ALLOCATORS = {
     "native": SMALL_GPU,
