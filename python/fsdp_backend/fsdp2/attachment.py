@@ -126,7 +126,7 @@ class Attachment:
         self._unsharded.before_free()
 
     def end_backward(self) -> None:
-        self._model.lookahead.release()
+        self._model.lookahead.end_forward()
         if self._unit._all_gather_result is None:  # FSDP2 has dropped any unused prefetch
             self.abandon_gather()
 

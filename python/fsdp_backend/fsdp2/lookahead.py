@@ -60,6 +60,10 @@ class Lookahead:
         self._spare_stream = self._spare_stream or torch.cuda.Stream(unsharded.unit.device)
         return self._spare_stream
 
+    def end_forward(self) -> None:
+        self.release()
+        self._running, self._has_run_before = None, False
+
     def release(self) -> None:
         """Frees what was allocated for gathers that did not come."""
         while self._reserved:

@@ -102,8 +102,8 @@ class DeviceGather(StraightGather):
             stream.wait_stream(copy_in_stream)
 
         unsharded.create(all_shards)
-        # FSDP2 has that state from a forward's first layer to its end.
-        late = self._is_in_forward(async_op) and unit.comm_ctx.all_gather_state is not None
+        # FSDP2 has an `all_gather_state` from a forward's first layer to its end.
+        late = self._prefetches_implicitly(async_op) and unit.comm_ctx.all_gather_state is not None
         self._lookahead.allocate(unsharded, torch.cuda.current_stream(unit.device), late)
         stream.wait_event(unsharded.writable)
         unsharded.last_user = stream
@@ -118,11 +118,17 @@ class DeviceGather(StraightGather):
 
     def finish(self) -> None:
         super().finish()
-        if self._is_in_forward(async_op=self.result.all_gather_work is not None):
+        if _is_in_backward():
+            self._lookahead.end_forward()
+        elif self._prefetches_implicitly(async_op=self.result.all_gather_work is not None):
             stream = torch.cuda.current_stream(self._unit.device)
             self._lookahead.before_forward_of(self._unsharded, stream)
 
-    def _is_in_forward(self, async_op: bool) -> bool:
-        """Whether FSDP2 prefetches implicitly here. A recomputation in backward does not count."""
-        forward = self._unit._training_state.name == "FORWARD" and not async_op
-        return forward and torch._C._current_graph_task_id() == -1
+    def _prefetches_implicitly(self, async_op: bool) -> bool:
+        forward = self._unit._training_state.name == "FORWARD" and not _is_in_backward()
+        return forward and not async_op
+
+
+def _is_in_backward() -> bool:
+    """A layer's recomputation too, which FSDP2 may take for a forward."""
+    return torch._C._current_graph_task_id() != -1
