@@ -61,7 +61,7 @@ def unused_prefetches(rank):
     return train(rank, model)
 
 
-def an_exception_in_forward(rank):
+def an_exception_in_forward(rank, then=lambda model: None):
     def fail(*_):
         raise KeyError("on purpose")
 
@@ -69,6 +69,7 @@ def an_exception_in_forward(rank):
     model[2].set_modules_to_forward_prefetch([model[3]])
     with model[2].register_forward_pre_hook(fail), pytest.raises(KeyError), torch.no_grad():
         model(batch(rank, model))
+    then(model)
     return train(rank, model)
 
 
@@ -140,6 +141,31 @@ PROGRAMS = [
 @on_ranks(2)
 @each("program", PROGRAMS)
 def test_gathers_are_right(rank, program):
+    assert_usual_paths(rank, check_against_unattached(rank, program))
+
+
+def uneven_columns(rank):
+    columns = {"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)}
+    return train(rank, stack(rank, (7, 1, 9, 3), mp_policy=BF16, **columns))
+
+
+def keeping_the_storage(rank):
+    model = stack(rank, mp_policy=BF16)
+    for keep in (True, False):
+        model.set_keep_unsharded_storage(keep)
+        train(rank, model)
+    return model
+
+
+def resetting_after_an_exception(rank):
+    return an_exception_in_forward(rank, then=lambda model: model.reset_iter_state())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch's FSDP2 lacks these features")
+@pytest.mark.both_devices
+@on_ranks(2)
+@each("program", [uneven_columns, keeping_the_storage, resetting_after_an_exception])
+def test_gathers_are_right_with_later_features(rank, program):
     assert_usual_paths(rank, check_against_unattached(rank, program))
 
 
