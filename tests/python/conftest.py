@@ -36,7 +36,8 @@ def pytest_collection_modifyitems(config, items):
 
 def _world(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    direct_on_cuda = params.get("path") == "direct" and item.config.getoption("--device") == "cuda"
+    on_cuda = item.config.getoption("--device") == "cuda"
+    direct_on_cuda = on_cuda and params.get("path") == "direct"
     return params.get("hosts") or (), params.get("world_size", 0), direct_on_cuda
 
 
