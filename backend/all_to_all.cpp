@@ -20,7 +20,7 @@ WorkPtr Engine::run(Exchange exchange, Timing timing) {
 void Engine::execute(const Exchange& exchange, std::chrono::milliseconds timeout) {
   auto stockReason = whyStock();
   if (!stockReason && spansNodes()) {
-    announce(kAllToAllName);
+    if (device_.is_cpu()) announce(kAllToAllName);
     stockReason = "the group spans nodes";
   }
   if (!channel_) queueAllStockCalls();

@@ -85,12 +85,18 @@ at::Tensor differences(const at::Tensor& ours, const ReferenceSum& sum, at::Scal
   // Some releases cast fp64 to 16 bits by way of fp32.
   if (wide && ours.itemsize() < 4) slack += sum.magnitude * Single::epsilon();
   double largest = wide ? Double::max() : Single::max();
-  if (sum.nodes > 1) {
+  if (sum.nodes.count > 1) {
     // Each node's sum is rounded, and NCCL rounds again at every hop.
     const Format travelling = formatOf(ours.scalar_type());
     const double perRounding = travelling.least * (1 + std::abs(sum.scale));
-    slack += (sum.magnitude * travelling.epsilon + perRounding) * (sum.nodes + 1);
+    slack += (sum.magnitude * travelling.epsilon + perRounding) * (sum.nodes.count + 1);
     largest = std::min(largest, travelling.largest);
+    if (sum.nodes.narrowed && ours.scalar_type() == at::kFloat) {
+      // Stochastic rounding moves a node's sum by less than a unit in the last place, once.
+      const Format narrow = formatOf(at::kBFloat16);
+      slack += sum.magnitude * narrow.epsilon +
+               narrow.least * (1 + std::abs(sum.scale)) * sum.nodes.count;
+    }
   }
 
   // Rounding keeps order, so the rounded ends enclose the result, also where the dtype overflows.

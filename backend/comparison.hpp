@@ -14,6 +14,12 @@ enum class Equality : uint8_t {
 // Which elements differ between two flat tensors of one dtype.
 at::Tensor differences(const at::Tensor& ours, const at::Tensor& theirs, Equality equality);
 
+// If there are several nodes, their sums have travelled in a type no narrower than the output's.
+struct NodeSums {
+  int count;
+  bool narrowed;  // except that by the option network_dtype, those for fp32 outputs went in bf16
+};
+
 // A floating-point sum, worked out in fp64, with what bounds its rounding errors.
 struct ReferenceSum {
   at::Tensor value;
@@ -23,7 +29,7 @@ struct ReferenceSum {
   at::Tensor magnitude;
   double scale;
   int terms;
-  int nodes;  // if there are several, their sums have travelled in a type no narrower than `ours`
+  NodeSums nodes;
 };
 
 // Which elements of `ours` no order of summing in `sumType`, and then rounding, could have given.

@@ -59,6 +59,7 @@ WorkPtr Engine::run(Request request, Timing timing) {
 
 void Engine::execute(const Request& request) {
   const std::string_view name = request.name();
+  if (spansNodes()) prepareFor(request);
   const auto stockReason = whyStock();
   const auto reason = stockReason ? stockReason : whyNotThis(request);
   if (reason && !reason->empty()) {
@@ -75,7 +76,8 @@ void Engine::execute(const Request& request) {
   Call call;
   prepareOrRefuse(!stockReason, [&] {
     if (ours && checkedCalls_ < group_.settings.verify && canVerifyOn(device_)) {
-      verification.emplace(request, *stock_, node_.count);
+      const bool narrows = device_.is_cuda() && group_.settings.networkDtype != NetworkDtype::Off;
+      verification.emplace(request, *stock_, NodeSums{node_.count, narrows});
     }
     lowering = std::make_unique<Lowering>(request, group_.rank, group_.size);
     if (!stockReason) call = lowering->call();
@@ -85,9 +87,11 @@ void Engine::execute(const Request& request) {
   if (ours) {
     runOnChannel(call, counterFor(name));
   } else {
-    if (!stockReason) runOnChannel(announcementOf(request, call.shape), [](const Outcome&) {});
-    failIfHalfway(
-        [&] { report.countCall(name, Report::kStock, runOnStock(lowering->request(), *stock_)); });
+    Request onStock = lowering->request();
+    // The arithmetic must not depend on the size, so NCCL may not add a small call's bf16 in bf16.
+    if (!stockReason && reason && reason->empty()) onStock.standard = false;
+    if (!stockReason) runOnChannel(announcementOf(onStock, call.shape), [](const Outcome&) {});
+    failIfHalfway([&] { report.countCall(name, Report::kStock, runOnStock(onStock, *stock_)); });
   }
   lowering->finish();
   if (lowering->copiedBytes() > 0) report.copiedBytes += lowering->copiedBytes();

@@ -100,7 +100,11 @@ class Engine {
   // Why this one call cannot use the channel, if it cannot.
   virtual std::optional<std::string> whyNotNow() { return std::nullopt; }
   // The same from its arguments, once the channel is open. The ranks still compare their calls.
+  // An empty reason says that the call is too small to gain, which is no fallback.
   virtual std::optional<std::string> whyNotThis(const Request& /*request*/) { return std::nullopt; }
+
+  // Collective. Opens what the channel lacks for this call, if anything.
+  virtual void prepareFor(const Request& /*request*/) {}
 
   // Tells when a call that is now on the device is over. Nothing if that cannot be told.
   virtual Attendance::IsOver endOfCall() { return {}; }
@@ -116,9 +120,11 @@ class Engine {
   WorkPtr callStock(const Delegation& delegation, bool async);
   std::shared_ptr<Channel> sharedChannel();
   // These two are collective, and throw Unavailable on all ranks alike.
-  void openChannelOn(Rendezvous& node);
+  void openNodeChannel();
   void requireSelfTest();
   void closeChannel();
+  // If `open` throws Unavailable, on all ranks alike, this and all later calls fall back.
+  void openOrFallBack(c10::function_ref<void()> open);
   // Runs `body` with this timeout in place of the group's.
   void withTimeout(std::chrono::milliseconds timeout, const std::function<void()>& body);
   // Then the channel is the node's, and the engine runs each call on two levels.
@@ -133,6 +139,7 @@ class Engine {
  private:
   bool channelIsUsable();
   void open();
+  void openChannelOn(Rendezvous& node);
   void requireFitNodes() const;
   size_t pairOnAllNodes(const std::vector<PeerPools::Buffer>& buffers);
   void openTogether(const Turn& turn);

@@ -64,6 +64,7 @@ int64_t agree(c10d::Backend& gloo, const Settings& settings) {
       {"attach", settings.attach},
       {"activations", static_cast<int64_t>(settings.activations)},
       {"verify", settings.verify},
+      {"network_dtype", static_cast<int64_t>(settings.networkDtype)},
       {"stock_sizes", static_cast<int64_t>(c10::get_hash(settings.stockSizes) >> 1)}};
   std::random_device random;
   std::vector<int64_t> values{int64_t{random()} << 30 ^ random()};

@@ -21,7 +21,11 @@ RoutePolicy policyOf(const Settings& settings, bool spansNodes) {
 
 bool Engine::channelIsUsable() {
   if (openingError_) std::rethrow_exception(openingError_);
-  if (std::exchange(triedToOpen_, true)) return channel_ != nullptr;
+  if (!std::exchange(triedToOpen_, true)) openOrFallBack([this] { open(); });
+  return channel_ != nullptr;
+}
+
+void Engine::openOrFallBack(c10::function_ref<void()> open) {
   try {
     open();
   } catch (const Unavailable& error) {
@@ -36,7 +40,6 @@ bool Engine::channelIsUsable() {
     openingError_ = std::current_exception();
     throw;
   }
-  return channel_ != nullptr;
 }
 
 void Engine::open() {
@@ -45,20 +48,21 @@ void Engine::open() {
   group_.report.setNode(c10::DeviceTypeName(device_.type(), /*lower_case=*/true), node_.members);
   requireFitNodes();
 
-  size_t networkBytes = 0;
-  if (spansNodes()) {
-    Rendezvous& node = nodeRendezvous_.emplace(rendezvous_.among(node_.members));
-    rendezvous_.decide([&] {
-      openChannelOn(node);
-      return std::string();
-    });
-    networkBytes = openNetwork();
-  } else {
-    openChannelOn(rendezvous_);
-  }
+  if (spansNodes()) nodeRendezvous_.emplace(rendezvous_.among(node_.members));
+  openNodeChannel();
+  const size_t networkBytes = spansNodes() ? openNetwork() : 0;
   runSelfTests();
   channel_->setPolicy(policyOf(group_.settings, spansNodes()));
   group_.report.stagingBytes += channel_->stagingBytes() + networkBytes;
+}
+
+void Engine::openNodeChannel() {
+  if (!nodeRendezvous_) return openChannelOn(rendezvous_);
+  Rendezvous& node = *nodeRendezvous_;
+  rendezvous_.decide([&] {
+    openChannelOn(node);
+    return std::string();
+  });
 }
 
 void Engine::openChannelOn(Rendezvous& node) {

@@ -7,6 +7,7 @@ namespace fsdp {
 
 enum class PathChoice : uint8_t { Auto, Direct, Staged, Stock, Network };
 enum class ActivationChoice : uint8_t { Off, Replicated, Host };
+enum class NetworkDtype : uint8_t { Off, BFloat16 };
 
 // A collective's name, and the least and most bytes of its full tensors.
 using SizeRange = std::tuple<std::string, int64_t, int64_t>;
@@ -23,6 +24,7 @@ struct Settings {
   ActivationChoice activations = ActivationChoice::Off;
   int64_t verify = 0;  // how many calls to check
   std::vector<SizeRange> stockSizes;
+  NetworkDtype networkDtype = NetworkDtype::Off;
 };
 
 struct Options : c10d::Backend::Options, Settings {

@@ -38,13 +38,15 @@ class Rows {
 
   int64_t width() const { return static_cast<int64_t>(layout_.longestSlice()); }
   // Whether the full tensor already is such rows.
-  bool areEven() const {
-    return !item_.listed && layout_.outer == 1 && layout_.chunk * ranks_ == layout_.extent;
-  }
+  bool areEven() const { return areInOrder() && layout_.chunk * ranks_ == layout_.extent; }
 
-  // Calls `visit(slice, row)` with two views of one shape for each rank.
+  // Calls `visit(slice, row)` with two views of one shape, for each rank or for all at once.
   template <class Visit>
   void forEach(const at::Tensor& rows, Visit visit) const {
+    if (areInOrder()) {
+      const at::Tensor slices = item_.full[0].view(-1);
+      return visit(slices, rows.view(-1).narrow(0, 0, slices.numel()));
+    }
     for (int rank = 0; rank < ranks_; ++rank) {
       const Slice where = layout_.slice(rank);
       if (where.count == 0) continue;
@@ -57,6 +59,8 @@ class Rows {
   }
 
  private:
+  bool areInOrder() const { return !item_.listed && layout_.outer == 1; }
+
   const Item& item_;
   Segment layout_;
   int ranks_;
@@ -128,12 +132,16 @@ class StockCall {
   void addReduction(const Item& item, const Rows& rows, bool native) {
     const at::Tensor& full = item.full[0];
     const at::Tensor& result = item.shard.defined() ? item.shard : full;
-    if (native) {
+    const auto sumType = full.options().dtype(sumTypeOf(full.scalar_type(), result.scalar_type()));
+    // NCCL then gets the same call as below, so each rank may decide this for itself.
+    const bool isPlainSum = full.is_cuda() && rows.areEven() && full.dtype() == sumType.dtype() &&
+                            result.dtype() == full.dtype() && item.scale.isOne() &&
+                            request_.reduction() == Reduction::Sum && !request_.accumulate;
+    if (native || isPlainSum) {
       inputs_.push_back(flatReal(full));
       outputs_.push_back(flatReal(result));
       return;
     }
-    const auto sumType = full.options().dtype(sumTypeOf(full.scalar_type(), result.scalar_type()));
     at::Tensor terms;
     at::Tensor sums;
     if (item.shard.defined()) {

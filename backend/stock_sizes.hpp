@@ -6,7 +6,8 @@
 
 namespace fsdp {
 
-// The same on all ranks whose calls match.
+// Both are the same on all ranks whose calls match.
+int64_t fullBytesOf(const Request& request);
 bool hasStockSize(const Request& request, const Settings& settings);
 
 // Takes the call's turn on the channel. A peer whose size differs may be waiting there, while the

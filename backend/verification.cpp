@@ -152,7 +152,7 @@ struct ItemCheck {
   Item before;
   const Item& after;
   c10d::Backend& stock;
-  int nodes;
+  NodeSums nodes;
 };
 
 std::vector<std::string> everyones(const std::string& text, at::Device device,
@@ -189,7 +189,7 @@ bool canVerifyOn(at::Device device) {
   return !device.is_cuda() || !isCapturing(currentStreamOn(device));
 }
 
-Verification::Verification(const Request& request, c10d::Backend& stock, int nodes)
+Verification::Verification(const Request& request, c10d::Backend& stock, NodeSums nodes)
     : request_(request),
       stock_(stock),
       nodes_(nodes),

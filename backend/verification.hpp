@@ -2,6 +2,7 @@
 // It lives for one call, on the thread and stream that run it.
 #pragma once
 
+#include "backend/comparison.hpp"
 #include "backend/exchange.hpp"
 #include "backend/request.hpp"
 
@@ -13,7 +14,7 @@ bool canVerifyOn(at::Device device);
 class Verification {
  public:
   // Copies all that the call will read, so make it before the call. It does not communicate.
-  Verification(const Request& request, c10d::Backend& stock, int nodes);
+  Verification(const Request& request, c10d::Backend& stock, NodeSums nodes);
 
   // Collective, once the call is complete on this rank. Waits for the device, and raises on every
   // rank if an output differs on any.
@@ -24,7 +25,7 @@ class Verification {
 
   const Request& request_;
   c10d::Backend& stock_;
-  int nodes_;
+  NodeSums nodes_;
   std::vector<Item> before_;
   Operand factor_;
 };

@@ -100,6 +100,9 @@ void bindOptions(py::module_& module) {
       .value("off", ActivationChoice::Off)
       .value("replicated", ActivationChoice::Replicated)
       .value("host", ActivationChoice::Host);
+  py::enum_<NetworkDtype>(module, "NetworkDtype")
+      .value("off", NetworkDtype::Off)
+      .value("bfloat16", NetworkDtype::BFloat16);
   py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
       .def(py::init<>())
       .def(py::init<const Options&>())
@@ -113,6 +116,7 @@ void bindOptions(py::module_& module) {
       .def_readwrite("_attach", &Options::attach)
       .def_readwrite("_activations", &Options::activations)
       .def_readwrite("_verify", &Options::verify)
+      .def_readwrite("_network_dtype", &Options::networkDtype)
       .def_readwrite("_stock_sizes", &Options::stockSizes);
 }
 

@@ -1,7 +1,11 @@
 // What the CUDA engine adds for a group that spans nodes.
+#include <c10/util/ScopeExit.h>
+
 #include "backend/cuda/engine.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/nccl_rail.hpp"
+#include "backend/stock_sizes.hpp"
+#include "coalescing/description.hpp"
 #include "coalescing/network/device_network.hpp"
 
 namespace fsdp {
@@ -9,6 +13,11 @@ namespace {
 
 // Four of the shortest legs. A rank's tensors grow with the group, to 7 MB each at 16,384 ranks.
 constexpr int64_t kNetworkTestElements = 101;
+// Below this many bytes of full tensors, latency counts for more than the copies that two levels
+// save, and a rail's memory would dwarf the call.
+constexpr size_t kLeastNetworkBytes = size_t{4} << 20;
+// With little staging a rail costs less, so the limit is at most this fraction of the node's half.
+constexpr size_t kLeastCallsInStaging = 16;
 
 }  // namespace
 
@@ -19,10 +28,29 @@ void CudaEngine::requireNoFabric() const {
   }
 }
 
-size_t CudaEngine::openNetwork() {
+void CudaEngine::prepareFor(const Request& request) {
+  if (!channel_ || network_ || whyNotAcrossNodes(request) ||
+      hasStockSize(request, group_.settings) || isBeingCaptured()) {
+    return;
+  }
+  // A peer whose call is small would never come.
+  const Description description =
+      turnOf(request, group_.size, /*sizedForStock=*/false, c10d::kUnsetTimeout).describe();
+  check_.holdOurs(description.text);
+  check_.drain();
+  group_.health->throwIfFailed();
+
+  opensRail_ = true;
+  const auto end = c10::make_scope_exit([&] { opensRail_ = false; });
+  openOrFallBack([this] { openRail(); });
+  if (!channel_) checkOnDevice(description.text + description.onStock);
+}
+
+void CudaEngine::openRail() {
   Device& device = gpuAt(device_.index()).device;
   // NCCL's kernels wait for peers beside ours, so both should fit at once.
-  channel().setSmLimit(std::min(group_.settings.smLimit, device.smCount() / 2));
+  const int smLimit = std::clamp(device.smCount() / 2, 1, group_.settings.smLimit);
+  channel().setSmLimit(smLimit);
 
   const Layout layout = learnLayout(*stock_, device_, node_.index, node_.count);
   auto rail = std::make_shared<NcclRail>(group_, stock_, device_, layout, rendezvous_.patience());
@@ -30,34 +58,54 @@ size_t CudaEngine::openNetwork() {
     const std::lock_guard lock(railMutex_);
     rail_ = std::move(rail);
   }
+  const DeviceNetwork::Settings settings{channel().stagingLimit(), smLimit,
+                                         group_.settings.networkDtype == NetworkDtype::BFloat16};
   rendezvous_.decide([&] {
-    network_ = std::make_shared<DeviceNetwork>(device, channel(), *rail_, layout);
+    network_ = std::make_shared<DeviceNetwork>(device, channel(), *rail_, layout, settings);
     return std::string();
   });
-  network_->connect();
+  network_->connect(handleOf(queue_.currentStream()));
   // Rails differ in how long they take to connect, which the self-test's timeout must not count.
   meetInNccl();
   queue_.currentStream().synchronize();
-  return network_->stagingBytes();
+  requireSelfTest();
+  group_.report.stagingBytes += network_->stagingBytes();
 }
 
 std::string CudaEngine::testNetwork() {
-  network_->setShortestLegs(true);
+  network_->setSelfTest(true);
   std::string fault = testWith(kNetworkTestElements);
-  network_->setShortestLegs(false);
+  network_->setSelfTest(false);
   return fault;
 }
 
-std::optional<std::string> CudaEngine::whyNotAcrossNodes(const Request& request) const {
-  if (request.collective != Collective::ReduceScatter) return std::nullopt;
+std::optional<std::string> CudaEngine::whyNotAcrossNodes(const Request& request) {
   // NCCL's MIN and MAX drop NaN, and it lacks some integer types. The stock path makes up for that.
   const auto holdsIntegers = [](const Item& item) {
     return at::isIntegralType(item.shard.scalar_type(), /*includeBool=*/true);
   };
-  if (request.reduction() < Reduction::Min && std::ranges::none_of(request.items, holdsIntegers)) {
+  if (request.collective == Collective::ReduceScatter &&
+      (request.reduction() >= Reduction::Min ||
+       std::ranges::any_of(request.items, holdsIntegers))) {
+    return "across nodes, only sums and averages of floats are ours on CUDA";
+  }
+  if (group_.settings.path == PathChoice::Network || hasStockSize(request, group_.settings)) {
     return std::nullopt;
   }
-  return "across nodes, only sums and averages of floats are ours on CUDA";
+  const size_t least =
+      std::min(kLeastNetworkBytes, channel().stagingLimit() / kLeastCallsInStaging);
+  return std::cmp_less(fullBytesOf(request), least) ? std::optional<std::string>("") : std::nullopt;
+}
+
+// One comparison covers the calls of both paths, so ranks that disagree on a size still meet.
+void CudaEngine::runAcrossNodes(const Call& call, Finished finished) {
+  if (call.shape.collective == Collective::Announce) {
+    checksNcclCalls_ = true;
+    return check_.holdOurs(describe(call.shape));
+  }
+  carriesUserCalls_ = true;
+  check_.holdOurs(describeAcrossNodes(call));
+  enqueue(call, std::move(finished));
 }
 
 std::string CudaEngine::whyCutOff() {

@@ -65,18 +65,27 @@ CallCheck::CallCheck(Group& group, at::Device device, OnFailure onFailure)
       queue_(group.rank) {}
 
 void CallCheck::hold(std::string description, Splits splits) {
+  const bool hasSplits = !splits.empty();
+  holdFor({0, std::move(description), std::move(splits), /*stops=*/false, hasSplits});
+}
+
+void CallCheck::holdOurs(std::string description) {
+  holdFor({0, std::move(description), {}, /*stops=*/false, /*outlastsStop=*/true});
+}
+
+void CallCheck::holdFor(Entry entry) {
   const c10::Stream stream = currentStreamOn(device_);
   const bool captured = isCapturing(stream);
   std::unique_lock lock(mutex_);
   if (failed_) throw GroupFailure(health_->failure());
-  if (stopped_ && splits.empty()) return;
+  if (stopped_ && !entry.outlastsStop) return;
   if (!captured && !released_) {
     released_ = newHostWord(device_);
     releaseCompared();
   }
   uint32_t* word = captured ? nullptr : released_.value_or(nullptr);
-  const uint64_t number = ++added_;
-  const WorkPtr compared = add({number, std::move(description), std::move(splits), false}, lock);
+  const uint64_t number = entry.number = ++added_;
+  const WorkPtr compared = add(std::move(entry), lock);
   // Without the lock: the driver blocks while the stream's queue is full, and only a comparison
   // can empty it.
   if (word != nullptr) holdStream(stream, word, number);
@@ -97,7 +106,7 @@ void CallCheck::holdStream(c10::Stream stream, uint32_t* word, uint64_t number) 
 
 void CallCheck::stop() {
   std::unique_lock lock(mutex_);
-  if (!failed_ && !std::exchange(stopped_, true)) add({++added_, {}, {}, true}, lock);
+  if (!failed_ && !std::exchange(stopped_, true)) add({++added_, {}, {}, true, false}, lock);
 }
 
 WorkPtr CallCheck::add(Entry entry, std::unique_lock<std::mutex>& lock) {
@@ -157,7 +166,7 @@ void CallCheck::compareBatch(std::vector<Entry> batch) {
   entries_.erase(entries_.begin(), entries_.begin() + static_cast<ptrdiff_t>(outcome->matched));
   if (outcome->stops) {
     stopped_ = true;
-    std::erase_if(entries_, [](const Entry& entry) { return entry.splits.empty(); });
+    std::erase_if(entries_, [](const Entry& entry) { return !entry.outlastsStop; });
   }
   releaseCompared();
 }

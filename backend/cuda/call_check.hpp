@@ -1,7 +1,8 @@
-// Compares the calls that a group hands to NCCL, which would finish mismatched ones with wrong
-// values. The ranks' hosts compare over Gloo, from another thread and many calls at a time, while
-// each call's stream waits for a word in host memory. So the caller never waits, and the stream
-// only if it has caught up with some rank's host. The engine owns it; any thread may call it.
+// Compares the calls that a group hands to NCCL, whole or in part, as it would finish mismatched
+// ones wrongly. The ranks' hosts compare over Gloo, from another thread and many calls at a time,
+// while each call's stream waits for a word in host memory. So the caller never waits, and the
+// stream only if it has caught up with some rank's host.
+// The engine owns it; any thread may call it.
 #pragma once
 
 #include <deque>
@@ -23,8 +24,10 @@ class CallCheck {
   // Collective. Holds the current stream until all ranks have passed this description, and splits
   // that agree. A graph's replays are not held, so in a capture this waits instead.
   void hold(std::string description, Splits splits = {});
+  // The same for a call of ours across nodes, which no rank replays where a peer calls eagerly.
+  void holdOurs(std::string description);
   // For a captured call, since a rank may replay it where a peer calls eagerly. From here on all
-  // ranks compare only calls that have splits.
+  // ranks compare only our calls and those that have splits.
   void stop();
   void drain() { queue_.drain(); }
   void close() { queue_.close(); }
@@ -35,8 +38,10 @@ class CallCheck {
     std::string description;
     Splits splits;
     bool stops;
+    bool outlastsStop;
   };
 
+  void holdFor(Entry entry);
   void holdStream(c10::Stream stream, uint32_t* word, uint64_t number);
   // Releases the lock.
   WorkPtr add(Entry entry, std::unique_lock<std::mutex>& lock);

@@ -160,14 +160,15 @@ Attendance::IsOver CudaEngine::endOfCall() {
 
 std::optional<std::string> CudaEngine::whyNotNow() {
   if (hasOnlyCopyEngines() && isBeingCaptured()) return channel().whyDisabled(Form::Kernel);
-  if ((hasTriedToOpen() && !network_) || !isBeingCaptured()) return std::nullopt;
+  const bool acrossNodes = channel_ && spansNodes();
+  if ((hasTriedToOpen() && !acrossNodes) || !isBeingCaptured()) return std::nullopt;
   // Replays would share the rail's slots with eager calls, and nothing would watch them there.
-  if (network_) return "a CUDA graph is being captured, and the group spans nodes";
+  if (acrossNodes) return "a CUDA graph is being captured, and the group spans nodes";
   return "a CUDA graph is being captured before the group's first eager call";
 }
 
 std::optional<std::string> CudaEngine::whyNotThis(const Request& request) {
-  if (network_) return whyNotAcrossNodes(request);
+  if (spansNodes()) return whyNotAcrossNodes(request);
   return hasOnlyCopyEngines() ? whyNotByCopyEngines(request) : std::nullopt;
 }
 
@@ -183,6 +184,7 @@ std::shared_ptr<Channel> CudaEngine::openChannel(Rendezvous& node,
     return c10::utils::get_env("CUDA_DEVICE_MAX_CONNECTIONS").value_or("");
   });
   DeviceSettings deviceSettings{settings};
+  if (spansNodes()) deviceSettings.stagingBytes /= 2;  // the rail's slots get the other half
   deviceSettings.smLimit = group_.settings.smLimit;
   deviceSettings.packetBytes = group_.settings.smallCallSize;
   if (group_.settings.copyEngineSize >= 0) {
@@ -209,7 +211,7 @@ void CudaEngine::meetInNccl() {
 
 void CudaEngine::runSelfTests() {
   // Only the kernel runs in a group of one.
-  if (network_ || group_.size == 1) return requireSelfTest();
+  if (group_.size == 1) return requireSelfTest();
   std::vector<std::pair<Form, std::string>> faults;
   for (const Form form : {Form::Kernel, Form::CopyEngines, Form::Packets}) {
     const bool lacksKernel = !faults.empty() && faults[0].first == Form::Kernel;
@@ -217,6 +219,7 @@ void CudaEngine::runSelfTests() {
     const std::string fault = faultOf(form);
     if (fault.empty()) continue;
     if (lacksKernel) throw Unavailable(faults[0].second);
+    if (form == Form::Kernel && spansNodes()) throw Unavailable(fault);  // the vote needs it
     faults.emplace_back(form, fault);
   }
 
@@ -249,7 +252,7 @@ std::string CudaEngine::faultOf(Form form) {
   } catch (const Unavailable& error) {
     // The failure has marked the channel, and may have left the ranks' flags at different calls.
     closeChannel();
-    openChannelOn(rendezvous_);
+    openNodeChannel();
     return error.what();
   }
 }
@@ -257,7 +260,7 @@ std::string CudaEngine::faultOf(Form form) {
 std::string CudaEngine::testChannel() {
   if (network_) return testNetwork();
   if (hasOnlyCopyEngines()) {
-    const int64_t elements = kCopyEngineTestElements / group_.size - 1;
+    const int64_t elements = kCopyEngineTestElements / std::ssize(node_.members) - 1;
     // Both run, since the peers make both.
     const std::string contiguous = testWith(elements);
     const std::string strided = testWith(kKernelTestElements, kStridedTestRows);
@@ -265,12 +268,13 @@ std::string CudaEngine::testChannel() {
   }
   if (!channel().whyDisabled(Form::Packets).empty()) return testWith(kKernelTestElements);
   const int64_t mostInPackets =
-      group_.settings.smallCallSize / group_.size / int64_t{sizeof(float)};
+      group_.settings.smallCallSize / std::ssize(node_.members) / int64_t{sizeof(float)};
   return testWith(std::clamp<int64_t>(mostInPackets, 1, kKernelTestElements));
 }
 
 std::string CudaEngine::testWith(int64_t shardElements, int64_t rows) {
-  return selfTest(device_, group_.rank, group_.size, shardElements, rows, [&](const Call& call) {
+  const Rendezvous& among = nodeRendezvous_ && !network_ ? *nodeRendezvous_ : rendezvous_;
+  return selfTest(device_, among.rank(), among.size(), shardElements, rows, [&](const Call& call) {
     enqueue(call, [](const Outcome&) {});
     // PyTorch loads its kernels lazily, which may not get past one that waits for a peer.
     channel().drain();
@@ -302,6 +306,7 @@ void CudaEngine::enqueue(const Call& call, Finished finished) {
 }
 
 void CudaEngine::runOnChannel(const Call& call, Finished finished) {
+  if (spansNodes()) return runAcrossNodes(call, std::move(finished));
   carriesUserCalls_ = true;
   if (!call.splits.empty() || !call.shape.announced.empty()) checksNcclCalls_ = true;
   if (!call.splits.empty() && hasOnlyCopyEngines()) {
@@ -344,7 +349,8 @@ void CudaEngine::onFailure(const std::string& message) {
 void CudaEngine::onGroupFailure(const std::string& message) {
   queue_.failure()->set(kFailed + message);
   // The opening may be waiting in NCCL for a peer that will not connect.
-  if (isOpening()) return abortRail();
+  if (isOpening() || opensRail_) abortRail();
+  if (isOpening()) return;
   if (group_.health->isStalled(Series::Device)) giveUpStalledCalls(message);
 }
 

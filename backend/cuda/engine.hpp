@@ -46,7 +46,11 @@ class CudaEngine final : public Engine {
   void meetInNccl();
   void queueAllStockCalls() override;
   void requireNoFabric() const;
-  size_t openNetwork() override;
+  // The rail waits for a call that gains from it.
+  size_t openNetwork() override { return 0; }
+  void prepareFor(const Request& request) override;
+  void openRail();
+  void runAcrossNodes(const Call& call, Finished finished);
   void closeNetwork() override;
   void runSelfTests() override;
   void useOnly(std::optional<Form> only);
@@ -60,7 +64,7 @@ class CudaEngine final : public Engine {
   size_t pair(const std::vector<PeerPools::Buffer>& buffers) override;
   std::optional<std::string> whyNotNow() override;
   std::optional<std::string> whyNotThis(const Request& request) override;
-  std::optional<std::string> whyNotAcrossNodes(const Request& request) const;
+  std::optional<std::string> whyNotAcrossNodes(const Request& request);
   std::optional<std::string> whyNotByCopyEngines(const Request& request);
   void checkSplits(const Splits& splits) override;
   void checkOnDevice(const std::string& description) override;
@@ -87,6 +91,7 @@ class CudaEngine final : public Engine {
   std::atomic<bool> checksNcclCalls_{false};
 
   std::mutex railMutex_;  // for threads that are not running a job
+  std::atomic<bool> opensRail_{false};
   std::shared_ptr<NcclRail> rail_;
   std::shared_ptr<DeviceNetwork> network_;
 

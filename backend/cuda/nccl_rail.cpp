@@ -115,6 +115,18 @@ void NcclRail::allGather(const Leg& leg, std::byte* slot) {
   });
 }
 
+void NcclRail::allToAll(std::byte* sent, std::byte* received, size_t bytes) {
+  enqueue([&] {
+    std::vector sendSizes(nccl_->getSize(), static_cast<int64_t>(bytes));
+    sendSizes[nccl_->getRank()] = 0;
+    std::vector receiveSizes = sendSizes;
+    at::Tensor input = tensorAt(sent, bytes * (nccl_->getSize() - 1), at::kByte);
+    at::Tensor output = tensorAt(received, input.numel(), at::kByte);
+    return nccl_->alltoall_base(output, input, receiveSizes, sendSizes,
+                                blocking<c10d::AllToAllOptions>());
+  });
+}
+
 void NcclRail::allReduce(uint64_t* word) {
   enqueue([&] {
     Tensors words{tensorAt(word, 1, at::kLong)};

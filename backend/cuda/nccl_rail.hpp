@@ -29,6 +29,7 @@ class NcclRail final : public DeviceRail {
   StreamHandle stream() override;
   void reduceScatter(const Leg& leg, std::byte* slot) override;
   void allGather(const Leg& leg, std::byte* slot) override;
+  void allToAll(std::byte* sent, std::byte* received, size_t bytes) override;
   void allReduce(uint64_t* word) override;
 
   bool hasFailed() { return nccl_->getError() != c10d::ErrorType::SUCCESS; }

@@ -43,6 +43,10 @@ class LoneDevice : public Device {
     return gpu_->allocate(bytes, stream);
   }
   void free(std::byte* data, StreamHandle stream) noexcept override { gpu_->free(data, stream); }
+  void launchRounding(const RoundingArguments& arguments, int blocks,
+                      StreamHandle stream) override {
+    gpu_->launchRounding(arguments, blocks, stream);
+  }
   void upload(std::byte* to, const void* from, size_t bytes, StreamHandle stream) override {
     gpu_->upload(to, from, bytes, stream);
   }

@@ -49,7 +49,7 @@ class DeviceChannel : public Channel {
   // In a graph capture the caller orders that capture's calls, and `finished` runs only once.
   void enqueue(const Call& call, StreamHandle stream, Finished finished);
   // The same for a call that `addParts` puts together, from the four below and from work of its
-  // own that `stream` waits for. They follow `announcement`, and are watched with it as one call.
+  // own that `stream` waits for. They are watched as one call, which `announcement` names.
   // If either function throws Unavailable, the group fails. Not in a graph capture.
   void enqueueInParts(const Call& announcement, StreamHandle stream, std::function<void()> finished,
                       const std::function<void()>& addParts);
@@ -57,13 +57,15 @@ class DeviceChannel : public Channel {
   void addPart(const Call& call, StreamHandle stream);
   // A call as a group of one rank would run it: a cast, with any arithmetic.
   void addOwnPart(const Call& call, StreamHandle stream);
-  // These two may be on any stream. The first writes `value`, or zero once the group has failed.
-  // The second holds the stream until then, unless it finds `value`.
+  // On any stream: writes `value`, or zero once the group has failed.
   void addVote(uint64_t* ballot, uint64_t value, StreamHandle stream);
-  void addCheck(uint64_t* ballot, uint64_t value, StreamHandle stream);
+  // Holds the stream until the group fails, unless all the channel's ranks find their `value` and
+  // make the same announcement.
+  void addCheck(const Call& announcement, uint64_t* ballot, uint64_t value, StreamHandle stream);
 
-  // Collective. Makes the large staging if `call` would, as enqueue() does.
-  void reserveStaging(const Call& call, StreamHandle stream);
+  // Collective. Ahead of enqueueInParts(), it makes the large staging if `part` needs it. Returns
+  // why the part cannot take the form or staging that suits it, if it cannot.
+  std::string reserveStaging(const Call& announcement, const Call& part, StreamHandle stream);
   // The size that the large staging has, or would have.
   size_t stagingLimit() const { return settings_.stagingBytes; }
 
@@ -104,11 +106,13 @@ class DeviceChannel : public Channel {
   void acquireDeviceResources();
 
   // See forms.cpp.
-  Launch prepare(const Call& call, StreamHandle stream, uint64_t capture);
+  Launch prepare(const Call& call, StreamHandle stream, uint64_t capture,
+                 const std::shared_ptr<const Plan>& partOf = nullptr);
   Launch choose(const Call& call, bool captured, bool withLargeStaging);
   void preferCopyEngines(Launch& launch) const;
   void enforcePolicy(const Launch& launch) const;
-  void growStaging(const Launch& launch, StreamHandle stream, uint64_t capture);
+  void growStaging(const std::shared_ptr<const Plan>& plan, uint64_t fingerprint,
+                   StreamHandle stream, uint64_t capture);
 
   void enqueueEagerly(const Launch& launch, StreamHandle stream, Graphs::Report report);
   void watch(Watched call, StreamHandle stream, const std::function<void()>& enqueue);
@@ -118,7 +122,6 @@ class DeviceChannel : public Channel {
   void capture(const Launch& launch, StreamHandle stream, uint64_t capture, Graphs::Report report);
   void failToEnqueue(const std::string& description, const std::exception& error);
   KernelArguments argumentsFor(const Launch& launch, bool replayed) const;
-  KernelArguments ballotArguments(uint64_t* ballot, uint64_t value) const;
   static void describeBatch(const Launch& launch, const Batch& batch, KernelArguments& arguments);
   void enqueueOnCopyEngines(const Launch& launch, const Batch& batch, KernelArguments& arguments,
                             StreamHandle stream);

@@ -79,8 +79,8 @@ struct KernelArguments {
   // stream, unless the ranks' balances cancel.
   uint32_t* unbalancedWord;
   uint64_t balance;
-  // If set, the kernel only does one of two things with this word in device memory. It votes, and
-  // writes `ballotValue` or after an abort zero. Or it holds the stream unless that value is there.
+  // A word in device memory, if set. A kernel that votes only writes `ballotValue` to it, or after
+  // an abort zero. Any other holds the stream, before it greets, unless that value is there.
   uint64_t* ballot;
   uint64_t ballotValue;
   bool votes;

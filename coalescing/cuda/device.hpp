@@ -9,6 +9,7 @@
 
 namespace fsdp {
 
+struct RoundingArguments;
 using StreamHandle = void*;
 
 // CUDA's legacy stream has two handles.
@@ -77,6 +78,8 @@ class Device {
   virtual void copy(std::span<const DeviceCopy> batch, StreamHandle stream) = 0;
   virtual void perform(std::span<const MemoryOp> batch, StreamHandle stream) = 0;
   virtual void launch(const KernelArguments& arguments, int blocks, StreamHandle stream) = 0;
+  virtual void launchRounding(const RoundingArguments& arguments, int blocks,
+                              StreamHandle stream) = 0;
 };
 
 }  // namespace fsdp

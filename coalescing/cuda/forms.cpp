@@ -18,17 +18,24 @@ uint64_t DeviceChannel::Launch::fingerprint() const {
   return mix(plan->fingerprint, pairing);
 }
 
-void DeviceChannel::reserveStaging(const Call& call, StreamHandle stream) {
-  if (!deviceStaging_.hasLarge()) prepare(call, stream, 0);
+std::string DeviceChannel::reserveStaging(const Call& announcement, const Call& part,
+                                          StreamHandle stream) {
+  try {
+    return prepare(part, stream, 0, plans_.planFor(announcement.shape)).whySlower;
+  } catch (const Unavailable&) {
+    throw GroupFailure(board_.failure());
+  }
 }
 
 DeviceChannel::Launch DeviceChannel::prepare(const Call& call, StreamHandle stream,
-                                             uint64_t capture) {
+                                             uint64_t capture,
+                                             const std::shared_ptr<const Plan>& partOf) {
   Launch wanted = choose(call, capture != 0, /*withLargeStaging=*/true);
   enforcePolicy(wanted);
   if (!wanted.usesLargeStaging() || deviceStaging_.hasLarge()) return wanted;
 
-  growStaging(wanted, stream, capture);
+  growStaging(partOf ? partOf : wanted.plan, partOf ? partOf->fingerprint : wanted.fingerprint(),
+              stream, capture);
   Launch launch = choose(call, capture != 0, deviceStaging_.hasLarge());
   if (deviceStaging_.hasLarge()) return launch;
   if (policy_ == RoutePolicy::NoFallback) {
@@ -115,7 +122,8 @@ void DeviceChannel::enforcePolicy(const Launch& launch) const {
   }
 }
 
-void DeviceChannel::growStaging(const Launch& launch, StreamHandle stream, uint64_t capture) {
+void DeviceChannel::growStaging(const std::shared_ptr<const Plan>& plan, uint64_t fingerprint,
+                                StreamHandle stream, uint64_t capture) {
   // Memory may come free later, but each try waits for the peers' hosts. So tries thin out.
   if (!std::has_single_bit(++callsWithoutLargeStaging_)) return;
   const auto grow = [&] {
@@ -128,10 +136,7 @@ void DeviceChannel::growStaging(const Launch& launch, StreamHandle stream, uint6
   };
   if (capture != 0) return grow();
   // Watched as the call itself, so that a peer in another call is a mismatch, and not a timeout.
-  watch({.plan = launch.plan,
-         .firstCall = nextCall_,
-         .fingerprint = launch.fingerprint(),
-         .finished = [] {}},
+  watch({.plan = plan, .firstCall = nextCall_, .fingerprint = fingerprint, .finished = [] {}},
         stream, grow);
 }
 

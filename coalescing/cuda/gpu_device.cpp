@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "coalescing/cuda/launch.hpp"
+#include "coalescing/network/rounding.hpp"
 #include "symm_mem/cuda/driver.hpp"
 
 namespace fsdp {
@@ -125,6 +126,7 @@ class GpuDevice : public Device {
   explicit GpuDevice(int ordinal) : device_(ordinal) {
     const ContextScope scope(device_);
     loadKernels();
+    loadRoundingKernel();
   }
 
   std::shared_ptr<void> makeCurrent() override { return std::make_shared<ContextScope>(device_); }
@@ -163,6 +165,12 @@ class GpuDevice : public Device {
   void free(std::byte* data, StreamHandle stream) noexcept override {
     const ContextScope scope(device_);
     driver().cuMemFreeAsync(devicePointer(data), native(stream));
+  }
+
+  void launchRounding(const RoundingArguments& arguments, int blocks,
+                      StreamHandle stream) override {
+    const ContextScope scope(device_);
+    fsdp::launchRounding(arguments, blocks, native(stream));
   }
 
   void upload(std::byte* to, const void* from, size_t bytes, StreamHandle stream) override {

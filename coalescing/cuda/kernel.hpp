@@ -72,7 +72,7 @@ class Kernel {
   // False if the block must leave, as for all the waits below: the host has aborted, or the block
   // is a helper and has waited too long.
   FSDP_HOST_DEVICE bool runBatch() {
-    if (arguments_.ballot != nullptr) return useBallot();
+    if (arguments_.ballot != nullptr && (!useBallot() || arguments_.votes)) return false;
     if (!inPackets()) {
       if (arguments_.wholeBatch && sharing_.leads()) greet();
       if (!meetPeers()) return false;

@@ -13,10 +13,7 @@ void DeviceChannel::enqueueInParts(const Call& announcement, StreamHandle stream
            .firstCall = nextCall_,
            .fingerprint = plan->fingerprint,
            .finished = std::move(finished)},
-          stream, [&] {
-            addPart(announcement, stream);
-            addParts();
-          });
+          stream, addParts);
   } catch (const Unavailable&) {
     throw GroupFailure(board_.failure());
   }
@@ -45,22 +42,28 @@ void DeviceChannel::addOwnPart(const Call& call, StreamHandle stream) {
 }
 
 void DeviceChannel::addVote(uint64_t* ballot, uint64_t value, StreamHandle stream) {
-  KernelArguments arguments = ballotArguments(ballot, value);
+  KernelArguments arguments{};
+  arguments.ballot = ballot;
+  arguments.ballotValue = value;
   arguments.votes = true;
+  // Not the abort word: a peer that is released first may spoil this rank's sums before that is
+  // set.
+  arguments.abortWord = watchdog_->failedWord();
   device_.launch(arguments, 1, stream);
 }
 
 // A kernel and not a stream's wait, since an abort releases that even on one hardware queue.
-void DeviceChannel::addCheck(uint64_t* ballot, uint64_t value, StreamHandle stream) {
-  device_.launch(ballotArguments(ballot, value), 1, stream);
-}
-
-KernelArguments DeviceChannel::ballotArguments(uint64_t* ballot, uint64_t value) const {
+void DeviceChannel::addCheck(const Call& announcement, uint64_t* ballot, uint64_t value,
+                             StreamHandle stream) {
   KernelArguments arguments{};
+  deviceStaging_.locateControls(/*replayed=*/false, arguments);
   arguments.ballot = ballot;
   arguments.ballotValue = value;
+  arguments.wholeBatch = true;  // with no steps, so it only greets
+  arguments.call = nextCall_++;
+  arguments.fingerprint = plans_.planFor(announcement.shape)->fingerprint;
   boundWaits(arguments);
-  return arguments;
+  device_.launch(arguments, 1, stream);
 }
 
 }  // namespace fsdp

@@ -41,7 +41,7 @@ Watchdog::Watchdog(Device& device, Board& board, Graphs& graphs, const Topology&
       graphs_(graphs),
       topology_(topology),
       hooks_(std::move(hooks)),
-      abortWord_(device.makeHostWords(1)),
+      abortWord_(device.makeHostWords(2)),
       unbalancedWord_(device.makeHostWords(1)),
       rescueStream_(device.makeStream()),
       thread_(startThread([this] { watch(); })) {}
@@ -161,6 +161,8 @@ void Watchdog::watch() {
       if (reason.empty()) continue;
       board_.fail(reason);
     }
+    // Relaxed: the acknowledgement below publishes it.
+    __atomic_store_n(abortWord_.get() + 1, 1, __ATOMIC_RELAXED);
     hooks_.failed(board_.failure());
     awaitAcknowledgements();
     releaseStreams();

@@ -43,6 +43,8 @@ class Watchdog {
   // Returns when the calls so far have finished, or have been given up.
   void drain();
   const uint32_t* abortWord() const { return abortWord_.get(); }
+  // Set at a failure, before the streams of any of the channel's ranks are released.
+  const uint32_t* failedWord() const { return abortWord_.get() + 1; }
   uint32_t* unbalancedWord() const { return unbalancedWord_.get(); }
 
  private:

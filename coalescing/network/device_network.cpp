@@ -1,29 +1,29 @@
 #include "coalescing/network/device_network.hpp"
 
 #include "symm_mem/error.hpp"
+#include "symm_mem/window.hpp"
 
 namespace fsdp {
 namespace {
 
-// Only a call of several legs keeps both levels busy, but many nodes would cut a short leg into
-// blocks that are too small for a network. By default a block has 1 MiB between these two counts.
-constexpr int kFewNodes = 8;
-constexpr int kManyNodes = 32;
-
+// Half of a slot, too, has whole cells for all nodes. The ballot follows the slots.
 size_t deviceSlotBytes(size_t stagingBytes, int nodes) {
-  return slotBytesFor(stagingBytes / kManyNodes * std::clamp(nodes, kFewNodes, kManyNodes), nodes);
+  const size_t unit = 2 * kCellAlignment * nodes;
+  return std::max<size_t>((stagingBytes - sizeof(uint64_t)) / kStagingSlots / unit, 1) * unit;
 }
 
 }  // namespace
 
 DeviceNetwork::DeviceNetwork(Device& device, DeviceChannel& channel, DeviceRail& rail,
-                             Layout layout)
+                             Layout layout, const Settings& settings)
     : device_(device),
       channel_(channel),
       rail_(rail),
       layout_(std::move(layout)),
-      slotBytes_(deviceSlotBytes(channel.stagingLimit(), layout_.nodes())),
-      junction_(device.makeEvent()),
+      settings_(settings),
+      slotBytes_(deviceSlotBytes(settings.stagingBytes, layout_.nodes())),
+      filled_(device.makeEvent()),
+      exchanged_(device.makeEvent()),
       memory_(device.allocate(stagingBytes() + sizeof(uint64_t), rail.stream())) {}
 
 DeviceNetwork::~DeviceNetwork() {
@@ -31,15 +31,22 @@ DeviceNetwork::~DeviceNetwork() {
   device_.free(memory_, rail_.stream());
 }
 
-// NCCL connects each of its algorithms when a size first calls for it.
-void DeviceNetwork::connect() {
+// NCCL connects each of its algorithms when a size first calls for it, and a peer at its first
+// send.
+void DeviceNetwork::connect(StreamHandle stream) {
   try {
     rail_.allReduce(ballot());
-    for (uint64_t count = slotBytes_ / layout_.nodes() / sizeof(float); count > 0; count /= 4) {
+    const size_t blockBytes = slotBytes_ / layout_.nodes();
+    for (uint64_t count = blockBytes / sizeof(float); count > 0; count /= 4) {
       const Leg leg{{0, 0, 1, 0, count, 0, Scalar::F32}};
       rail_.reduceScatter(leg, slot(0));
       rail_.allGather(leg, slot(0));
     }
+    if (settings_.roundsSums) {
+      rail_.allToAll(roundingOf(0).sent, roundingOf(0).received, blockBytes / 4);
+    }
+    exchanged_->record(rail_.stream());
+    exchanged_->block(stream);
   } catch (const Unavailable& error) {
     throw GroupFailure(
         concat("rank ", layout_.rank(), " could not reach the other nodes: ", error.what()));
@@ -48,65 +55,111 @@ void DeviceNetwork::connect() {
 
 void DeviceNetwork::enqueue(const Call& call, StreamHandle stream,
                             DeviceChannel::Finished finished) {
-  const int nodes = layout_.nodes();
-  const Legs legs(call, call.shape.collective, layout_,
-                  shortestLegs_ ? slotBytesFor(0, nodes) : slotBytes_, Adder::Rail);
-  uint64_t bytes = 0;
-  for (size_t index = 0; index < legs.size(); ++index) {
-    for (const Tile& tile : legs[index]) bytes += tile.blockBytes() * (nodes - 1);
+  const auto current = device_.makeCurrent();
+  if (call.shape.collective == Collective::AllGather) {
+    enqueueGather(call, stream, std::move(finished));
+  } else {
+    enqueueSum(call, stream, std::move(finished));
   }
-  auto report = [bytes, finished = std::move(finished)] {
-    finished({Route::Staged, bytes, {}, /*acrossNodes=*/true});
-  };
-
-  Call announcement;
-  announcement.shape.name = call.shape.name;
-  announcement.shape.announced = describeAcrossNodes(call);
-  const uint64_t hash = std::hash<std::string>{}(announcement.shape.announced);
-  channel_.enqueueInParts(announcement, stream, std::move(report), [&] {
-    // A rank votes only when its whole node has announced the same call, and its rail has a rank
-    // of every node. So no data leaves a node unless all ranks agree.
-    meet(stream);
-    requireUnanimity(hash);
-    enqueueLegs(call, legs, hash, stream);
-    meet(stream);
-    // Whatever holds one rail holds the node, with which that rail may have shared garbage.
-    if (legs.size() > 0) channel_.addPart(announcement, stream);
-  });
 }
 
-// Holds the rail's stream unless all its ranks have the same hash, and none has been aborted.
-void DeviceNetwork::requireUnanimity(uint64_t hash) {
-  // Always new, since an aborted kernel of NCCL's may add what an earlier one has left behind.
-  const uint64_t value = hash + ++ballots_;
-  channel_.addVote(ballot(), value, rail_.stream());
-  rail_.allReduce(ballot());
-  channel_.addCheck(ballot(), value * layout_.nodes(), rail_.stream());
+void DeviceNetwork::enqueueGather(const Call& call, StreamHandle stream,
+                                  DeviceChannel::Finished finished) {
+  const Legs legs = legsOf(call, slotBytes_);
+  uint64_t bytes = 0;
+  for (size_t leg = 0; leg < legs.size(); ++leg) {
+    for (const Tile& tile : legs[leg]) bytes += tile.blockBytes() * (layout_.nodes() - 1);
+  }
+  const Stages stages{
+      [&](size_t leg) { channel_.addOwnPart(ownPart(call, legs, leg), stream); },
+      [&](size_t leg) { rail_.allGather(legs[leg], slot(leg)); },
+      [&](size_t leg) { channel_.addPart(legs.withinNode(legs[leg], slot(leg)), stream); }};
+  enqueueLegs(call, legs, stages, bytes, stream, std::move(finished));
+}
+
+void DeviceNetwork::enqueueSum(const Call& call, StreamHandle stream,
+                               DeviceChannel::Finished finished) {
+  const bool rounds = settings_.roundsSums && !selfTest_;
+  roundedCalls_ += rounds ? 1 : 0;
+  const Legs legs = legsOf(call, rounds ? slotBytes_ / 2 : slotBytes_);
+  std::vector<RailSum> sums;
+  sums.reserve(legs.size());
+  uint64_t bytes = 0;
+  for (size_t leg = 0; leg < legs.size(); ++leg) {
+    const auto rounding = rounds ? std::optional(roundingOf(leg)) : std::nullopt;
+    bytes += sums.emplace_back(legs, leg, layout_, slot(leg), rounding).bytesSent();
+  }
+  const auto fill = [&](size_t leg) {
+    channel_.addPart(legs.withinNode(legs[leg], slot(leg)), stream);
+    sums[leg].round(device_, stream);
+  };
+  const auto exchange = [&](size_t leg) { sums[leg].exchange(rail_); };
+  const auto empty = [&](size_t leg) {
+    sums[leg].add(device_, stream);
+    channel_.addOwnPart(ownPart(call, legs, leg), stream);
+  };
+  enqueueLegs(call, legs, {fill, exchange, empty}, bytes, stream, std::move(finished));
 }
 
 // While the rail has one slot, `stream` empties the other and fills it again. All ranks enqueue in
 // this order, which is also valid in sequence, so kernels that cannot run side by side still end.
-void DeviceNetwork::enqueueLegs(const Call& call, const Legs& legs, uint64_t hash,
-                                StreamHandle stream) {
-  if (legs.size() == 0) return;
-  const bool gathers = call.shape.collective == Collective::AllGather;
-  const auto addLeg = [&](size_t index, bool ofNode) {
-    if (ofNode) return channel_.addPart(legs.withinNode(legs[index], slot(index)), stream);
-    channel_.addOwnPart(ownPart(call, legs, index), stream);
-  };
-  for (size_t index = 0; index <= legs.size(); ++index) {
-    if (index < legs.size()) addLeg(index, /*ofNode=*/!gathers);
-    meet(stream);
-    if (index == legs.size()) {
-      // An aborted collective ends like any other, and the stream must not go on with its result.
-      requireUnanimity(hash);
-    } else if (gathers) {
-      rail_.allGather(legs[index], slot(index));
-    } else {
-      rail_.reduceScatter(legs[index], slot(index));
+//
+// An aborted collective ends like any other, and may have sent garbage to a healthy peer. Only a
+// later one can show that, so a vote follows the data. A rail that loses it holds every node.
+void DeviceNetwork::enqueueLegs(const Call& call, const Legs& legs, const Stages& stages,
+                                uint64_t bytesSent, StreamHandle stream,
+                                DeviceChannel::Finished finished) {
+  const size_t count = legs.size();
+  Outcome outcome{Route::Staged, bytesSent, {}, /*acrossNodes=*/true};
+  if (count == 0) return finished(outcome);
+  Call whole;
+  whole.shape.name = call.shape.name;
+  whole.shape.announced = describeAcrossNodes(call);
+  outcome.fallbackReason =
+      channel_.reserveStaging(whole, legs.withinNode(legs[0], slot(0)), stream);
+  auto report = [outcome, finished = std::move(finished)] { finished(outcome); };
+
+  // Always new, since an aborted kernel of NCCL's may add what an earlier one has left behind.
+  const uint64_t vote = std::hash<std::string>{}(whole.shape.announced) + ++ballots_;
+  channel_.enqueueInParts(whole, stream, std::move(report), [&] {
+    for (size_t leg = 0; leg < count; ++leg) {
+      stages.fill(leg);
+      filled_->record(stream);
+      if (leg > 0) exchanged_->block(stream);
+      filled_->block(rail_.stream());
+      stages.exchange(leg);
+      if (leg + 1 == count) {
+        channel_.addVote(ballot(), vote, rail_.stream());
+        rail_.allReduce(ballot());
+      }
+      exchanged_->record(rail_.stream());
+      if (leg > 0) stages.empty(leg - 1);
     }
-    if (index > 0) addLeg(index - 1, /*ofNode=*/gathers);
-  }
+    exchanged_->block(stream);
+    channel_.addCheck(whole, ballot(), vote * layout_.nodes(), stream);
+    stages.empty(count - 1);
+  });
+}
+
+// The channel would not give a short last leg to the copy engines. So the others leave it enough.
+Legs DeviceNetwork::legsOf(const Call& call, size_t mostBytes) const {
+  const auto cut = [&](size_t legBytes) {
+    return Legs(call, call.shape.collective, layout_, legBytes, Adder::Rail);
+  };
+  if (selfTest_) return cut(slotBytesFor(0, layout_.nodes()));
+  Legs legs = cut(mostBytes);
+  if (legs.size() < 2) return legs;
+  const Tile& last = legs[legs.size() - 1].back();
+  const size_t lastBytes = last.offset + last.blockBytes() * layout_.nodes();
+  if (lastBytes >= mostBytes / 2) return legs;
+  return cut(roundUp(mostBytes - (mostBytes / 2 - lastBytes) / (legs.size() - 1), kCellAlignment));
+}
+
+// The sums take the first half of the slot, and their messages the second.
+RailSum::Rounding DeviceNetwork::roundingOf(size_t leg) {
+  std::byte* sent = slot(leg) + slotBytes_ / 2;
+  const uint64_t key = randomBits(randomBits(0, roundedCalls_), layout_.rank());
+  return {key, sent, sent + slotBytes_ / 4, settings_.smLimit};
 }
 
 // Between this rank's shards and its node's blocks: an all-gather's cast, or the end of a sum.
@@ -129,14 +182,6 @@ Call DeviceNetwork::ownPart(const Call& call, const Legs& legs, size_t index) {
     own.scales.push_back(legs.finishOf(tile).scale);
   }
   return own;
-}
-
-// Each of the two streams waits for the other's work so far.
-void DeviceNetwork::meet(StreamHandle stream) {
-  junction_->record(stream);
-  junction_->block(rail_.stream());
-  junction_->record(rail_.stream());
-  junction_->block(stream);
 }
 
 }  // namespace fsdp

@@ -3,35 +3,53 @@
 #pragma once
 
 #include "coalescing/cuda/channel.hpp"
-#include "coalescing/network/device_rail.hpp"
+#include "coalescing/network/rail_sum.hpp"
 
 namespace fsdp {
 
 class DeviceNetwork {
  public:
+  struct Settings {
+    size_t stagingBytes;  // the most for both slots
+    int smLimit;
+    bool roundsSums;  // see RailSum
+  };
+
   // Throws Unavailable, on this rank alone.
-  DeviceNetwork(Device& device, DeviceChannel& channel, DeviceRail& rail, Layout layout);
+  DeviceNetwork(Device& device, DeviceChannel& channel, DeviceRail& rail, Layout layout,
+                const Settings& settings);
   DeviceNetwork(const DeviceNetwork&) = delete;
   DeviceNetwork& operator=(const DeviceNetwork&) = delete;
   // Waits for the channel's calls.
   ~DeviceNetwork();
 
-  // Collective, before any call. It waits for the peers' hosts, so that no call need.
-  // Throws GroupFailure.
-  void connect();
-  // As DeviceChannel::enqueue, for an all-gather, a reduce-scatter that sums or averages floats, or
-  // an announcement without splits. Not in a graph capture.
+  // Collective. It waits for the peers' hosts, so that no call need. Calls may begin once `stream`
+  // is past it. Throws GroupFailure.
+  void connect(StreamHandle stream);
+  // As DeviceChannel::enqueue, for an all-gather or a reduce-scatter that sums or averages floats.
+  // Not in a graph capture. The caller first holds `stream` until all ranks are seen to agree on
+  // describeAcrossNodes(). Without that a mismatch holds the stream, but may write outputs.
   void enqueue(const Call& call, StreamHandle stream, DeviceChannel::Finished finished);
 
   size_t stagingBytes() const { return kStagingSlots * slotBytes_; }
-  // So that a tiny call has several. Between calls, and on all ranks alike.
-  void setShortestLegs(bool shortest) { shortestLegs_ = shortest; }
+  // Then a tiny call has several legs, and no sum is rounded. Between calls, on all ranks alike.
+  void setSelfTest(bool selfTest) { selfTest_ = selfTest; }
 
  private:
-  void enqueueLegs(const Call& call, const Legs& legs, uint64_t hash, StreamHandle stream);
-  void requireUnanimity(uint64_t hash);
+  // The three stages of a leg. The second is on the rail's stream.
+  struct Stages {
+    std::function<void(size_t leg)> fill;
+    std::function<void(size_t leg)> exchange;
+    std::function<void(size_t leg)> empty;
+  };
+
+  void enqueueGather(const Call& call, StreamHandle stream, DeviceChannel::Finished finished);
+  void enqueueSum(const Call& call, StreamHandle stream, DeviceChannel::Finished finished);
+  void enqueueLegs(const Call& call, const Legs& legs, const Stages& stages, uint64_t bytesSent,
+                   StreamHandle stream, DeviceChannel::Finished finished);
+  Legs legsOf(const Call& call, size_t mostBytes) const;
   Call ownPart(const Call& call, const Legs& legs, size_t index);
-  void meet(StreamHandle stream);
+  RailSum::Rounding roundingOf(size_t leg);
 
   std::byte* slot(size_t leg) { return memory_ + leg % kStagingSlots * slotBytes_; }
   uint64_t* ballot() { return reinterpret_cast<uint64_t*>(memory_ + stagingBytes()); }
@@ -40,10 +58,13 @@ class DeviceNetwork {
   DeviceChannel& channel_;
   DeviceRail& rail_;
   const Layout layout_;
+  const Settings settings_;
   const size_t slotBytes_;
-  bool shortestLegs_ = false;
+  bool selfTest_ = false;
   uint64_t ballots_ = 0;
-  std::unique_ptr<Event> junction_;
+  uint64_t roundedCalls_ = 0;
+  std::unique_ptr<Event> filled_;
+  std::unique_ptr<Event> exchanged_;
   // The rail touches only this, so what it does after a failure cannot reach the user's tensors.
   std::byte* memory_;
 };

@@ -13,12 +13,14 @@ class DeviceRail {
  public:
   virtual ~DeviceRail() = default;
 
-  // Where the three collectives run, as kernels that wait for their peers.
+  // Where the collectives run, as kernels that wait for their peers.
   virtual StreamHandle stream() = 0;
   // In each tile this node's block becomes the sum of all nodes' such blocks. They are floats.
   virtual void reduceScatter(const Leg& leg, std::byte* slot) = 0;
   // In each tile every block becomes that of its node.
   virtual void allGather(const Leg& leg, std::byte* slot) = 0;
+  // Not in place. Each buffer has a message of `bytes` for every other node, in their order.
+  virtual void allToAll(std::byte* sent, std::byte* received, size_t bytes) = 0;
   // A sum that wraps.
   virtual void allReduce(uint64_t* word) = 0;
 };

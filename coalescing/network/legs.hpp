@@ -53,6 +53,10 @@ class Legs {
   uint64_t scalarsOf(const Tile& tile, int node) const;
   // Where this rank's part of the tile is in its shard.
   std::byte* shardOf(const Tile& tile) const;
+  // Where it begins in a slice of the longest kind.
+  uint64_t firstScalarOf(const Tile& tile) const {
+    return tile.row * segmentOf(tile).slice(0).run + tile.column;
+  }
   Scalar shardTypeOf(const Tile& tile) const { return segmentOf(tile).shardType; }
 
   // What is left to do with the nodes' blocks of a reduce-scatter's tile, in this order.

@@ -24,6 +24,13 @@ class Activations:
     @property
     def name(self) -> str: ...
 
+class NetworkDtype:
+    off: ClassVar[NetworkDtype]
+    bfloat16: ClassVar[NetworkDtype]
+    __members__: ClassVar[dict[str, NetworkDtype]]
+    @property
+    def name(self) -> str: ...
+
 class Options(Backend.Options):
     _staging_size: int
     _small_call_size: int
@@ -35,6 +42,7 @@ class Options(Backend.Options):
     _attach: bool
     _activations: Activations
     _verify: int
+    _network_dtype: NetworkDtype
     _stock_sizes: list[tuple[str, int, int]]
     def __init__(self, other: Options = ...) -> None: ...
 

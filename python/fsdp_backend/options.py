@@ -95,6 +95,14 @@ def _parse_activations(text: str) -> native.Activations:
     return choices[name]
 
 
+def _parse_network_dtype(text: str) -> native.NetworkDtype:
+    choices = native.NetworkDtype.__members__
+    name = "off" if _SWITCHES.get(text.lower()) is False else text.lower().removeprefix("torch.")
+    if name not in choices:
+        raise ValueError(f"{text!r} cannot be sent between nodes; choose from {', '.join(choices)}")
+    return choices[name]
+
+
 def _parse_stock_sizes(text: str) -> list[tuple[str, int, int]]:
     ranges = set()
     for entry in text.split(",") if text else []:
@@ -164,6 +172,7 @@ class Options(native.Options):
     activations: _Field[str] = _Field(_parse_activations, lambda choice: choice.name)
     verify: _Field[int] = _Field(_parse_verify)
     stock_sizes: _Field[str] = _Field(_parse_stock_sizes, _show_stock_sizes)
+    network_dtype: _Field[str] = _Field(_parse_network_dtype, lambda choice: choice.name)
 
     def __init__(self, **values: object) -> None:
         super().__init__()

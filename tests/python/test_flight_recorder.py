@@ -84,7 +84,7 @@ def test_our_calls_and_delegated_ones_form_one_sequence_with_their_paths(rank):
 
 @on_hosts("2x2")
 def test_calls_across_nodes_have_their_path(rank):
-    member = rank.in_new_group()
+    member = rank.in_new_group(path="network")
     ReduceScatter(member, Entry((8,))).complete()
     dist.broadcast(torch.zeros(3, device=rank.device), 0, group=member.group)
     assert [entry["path"] for entry in entries_of(member)] == ["network", "stock"]

@@ -72,6 +72,7 @@ def test_a_wrong_value_names_its_option_or_variable(rank):
         "path": ["fastest"],
         "attach": ["2"],
         "verify": [-1, 2.5, "always"],
+        "network_dtype": ["float16", torch.float8_e5m2, "on"],
     }
     for name, values in wrong.items():
         for value in values:

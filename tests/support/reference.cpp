@@ -7,6 +7,7 @@
 #include <span>
 
 #include "coalescing/all_reduce.hpp"
+#include "coalescing/network/rounding.hpp"
 #include "tests/support/random.hpp"
 
 namespace fsdp::test {
@@ -122,6 +123,24 @@ struct Values {
     return averages ? sum * static_cast<Real>(1.0 / static_cast<double>(results.size())) : sum;
   }
 
+  // Only the random numbers are the product's.
+  void roundOtherNodes(std::vector<float>& sums, int owner, uint64_t index) const {
+    const std::vector<int>& hosts = scenario.hosts;
+    const auto placeOf = [&](int rank) {
+      return std::count(hosts.begin(), hosts.begin() + rank, hosts[rank]);
+    };
+    for (int sender = 0; sender < scenario.ranks; ++sender) {
+      if (sender == owner || placeOf(sender) != placeOf(owner)) continue;
+      float& sum = sums[hosts[sender]];
+      if (!std::isfinite(sum) || sum == 0) continue;
+      const uint64_t key = randomBits(randomBits(0, scenario.roundedCall), sender);
+      const uint64_t draw = randomBits(randomBits(key, tensor), index * sums.size() + hosts[owner]);
+      const double unit = std::ldexp(1.0, std::max(std::ilogb(sum), -126) - 7);
+      const double units = std::floor(std::abs(sum) / unit + static_cast<uint16_t>(draw) / 65536.0);
+      sum = std::copysign(static_cast<float>(std::min(units * unit, 0x1.fep127)), sum);
+    }
+  }
+
   template <class Real>
   uint64_t reduceFloats(int owner, uint64_t index) const {
     std::vector<Real> terms(scenario.ranks);
@@ -133,6 +152,11 @@ struct Values {
       }
     }
     if (!scenario.hosts.empty()) terms = combineByNode(terms);
+    if constexpr (std::is_same_v<Real, float>) {
+      if (scenario.roundedCall != 0 && segment.shardType == Scalar::F32) {
+        roundOtherNodes(terms, owner, index);
+      }
+    }
     Real result = scenario.railAdds ? combineOnRail(terms) : combine(terms);
     result *= static_cast<Real>(scenario.scales[tensor]);
     if (scenario.accumulate) {

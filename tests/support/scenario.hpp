@@ -56,6 +56,9 @@ struct Scenario {
   Traffic traffic;
   std::string_view trafficName = "int16";
   bool railAdds = false;  // the nodes' results are added as in NCCL's ring, from the first node on
+  // If not zero, the option network_dtype is on, and this is the call's number among those that it
+  // has rounded. Strided tensors must then be shared out evenly.
+  uint64_t roundedCall = 0;
   bool accumulate = false;
   bool misaligned = false;       // buffers start at any multiple of their scalar's size
   bool factorsInMemory = false;  // scales and factors are read through an address

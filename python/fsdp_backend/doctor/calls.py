@@ -15,17 +15,19 @@ from fsdp_backend.doctor.facts import loaded_ucx
 from fsdp_backend.doctor.team import Team
 
 SHARD_ELEMENTS = 1001
+# Across nodes, a CUDA call with fewer would go to NCCL and leave the rails untried.
+NETWORK_ELEMENTS = 1 << 20
 
 _Place = Callable[[torch.Tensor], torch.Tensor]
 # A call that is ready to be made, its output, and the right values.
 _Case = tuple[Callable[[], object], torch.Tensor, torch.Tensor]
 
 
-def _cases(place: _Place) -> dict[str, _Case]:
+def _cases(place: _Place, elements: int) -> dict[str, _Case]:
     """Each rank's values are small whole numbers of its own, which sum exactly in any order."""
     rank, size = dist.get_rank(), dist.get_world_size()
     offsets = torch.arange(size).remainder(251).float()
-    pattern = torch.arange(size * SHARD_ELEMENTS).remainder(127).float().view(size, -1)
+    pattern = torch.arange(size * elements).remainder(127).float().view(size, -1)
     own, total = pattern + offsets[rank], pattern * size + offsets.sum()
     full, shard = place(own.flatten()), place(own[rank])
     reduced, shared = place(own), place(own[0])
@@ -91,8 +93,12 @@ def make_calls(index: int, local_index: int, team: Team, device_type: str, timeo
         device_id=device if device.type == "cuda" else None,
     )
 
-    symmetric = _cases(lambda values: fb.empty(values.shape, device=device).copy_(values))
-    cases = {"ordinary": _cases(lambda values: values.to(device, copy=True)), "fb.empty": symmetric}
+    elements = SHARD_ELEMENTS
+    if device.type == "cuda" and team.local_size < team.size:
+        elements += NETWORK_ELEMENTS // team.size
+    symmetric = _cases(lambda values: fb.empty(values.shape, device=device).copy_(values), elements)
+    ordinary = _cases(lambda values: values.to(device, copy=True), elements)
+    cases = {"ordinary": ordinary, "fb.empty": symmetric}
     if fb.Options().path == "direct":
         del cases["ordinary"]  # the option refuses them
     fb.register(torch.empty(0, device=device))

@@ -29,9 +29,19 @@ std::vector<int> nodeOf(const Layout& layout) {
   return members;
 }
 
+struct Options {
+  bool fails = false;
+  bool roundsSums = false;
+  Form form = Form::CopyEngines;
+  std::vector<Queues> modes{Queues::PerStream, Queues::Shared};
+  size_t slotBytes = 8 << 10;
+  size_t copyEngineBytes = 0;  // if the form does not say it
+};
+
 class NodeMember {
  public:
-  NodeMember(DeviceRank& rank, const Hosts& hosts, SimulatedRail::Wires& wires)
+  NodeMember(DeviceRank& rank, const Hosts& hosts, SimulatedRail::Wires& wires,
+             const Options& options)
       : self(rank),
         hosts(hosts),
         layout(layoutOf(hosts, rank.rank)),
@@ -40,11 +50,13 @@ class NodeMember {
     DeviceSettings settings = rank.group.settings;
     settings.whyCutOff = [this] { return rail.isAborted() ? "NCCL gave up" : ""; };
     rank.open(withinNode_, settings);
-    network = std::make_unique<DeviceNetwork>(rank.device, *rank.channel, rail, layout);
-    network->connect();
+    network = std::make_unique<DeviceNetwork>(
+        rank.device, *rank.channel, rail, layout,
+        DeviceNetwork::Settings{2 * options.slotBytes + sizeof(uint64_t), 3, options.roundsSums});
+    network->connect(rank.streams[0].get());
     rank.enqueue = std::bind_front(&DeviceNetwork::enqueue, network.get());
     rank.finish();
-    rail.legs = rail.begun = rail.ended = 0;
+    rail.legs = rail.votes = rail.begun = rail.ended = 0;
   }
   NodeMember(const NodeMember&) = delete;
   NodeMember& operator=(const NodeMember&) = delete;
@@ -113,19 +125,18 @@ class NodeMember {
 
 // Side by side, since most of the time goes in waiting.
 void runOnNodes(const Hosts& hosts, const std::function<void(NodeMember&)>& body,
-                bool fails = false,
-                std::initializer_list<Queues> modes = {Queues::PerStream, Queues::Shared}) {
+                const Options& options = {}) {
   std::vector<std::future<void>> groups;
-  for (const Queues queues : modes) {
+  for (const Queues queues : options.modes) {
     groups.push_back(std::async(std::launch::async, [&, queues] {
-      Group group(static_cast<int>(hosts.size()), queues, Form::Kernel);
-      group.settings.stagingBytes *= 4;  // for slots of 8 KiB
+      Group group(static_cast<int>(hosts.size()), queues, options.form);
+      if (options.copyEngineBytes != 0) group.settings.copyEngineBytes = options.copyEngineBytes;
       group.opens = false;
-      group.fails = fails;
+      group.fails = options.fails;
       SimulatedRail::Wires wires;
       runOnDevices(group, [&](DeviceRank& rank) {
         SCOPED_TRACE(queues == Queues::Shared ? "one queue" : "many queues");
-        NodeMember member(rank, hosts, wires);
+        NodeMember member(rank, hosts, wires, options);
         body(member);
       });
     }));
@@ -162,7 +173,33 @@ TEST_P(Numbering, CallsFromAlternatingStreamsGiveTheTwoLevelResult) {
     const Scenario scenario = randomScenario(seed, ranks, {8000, false});
     if (suitsTheRail(scenario)) scenarios.push_back(scenario);
   }
-  runOnNodes(GetParam(), [&](NodeMember& member) { member.expectResults(scenarios); });
+  // The node's part in each form, one for each numbering.
+  const Form form = GetParam().size() == 4 ? Form::CopyEngines
+                    : GetParam()[2] == 2   ? Form::Kernel
+                                           : Form::Packets;
+  runOnNodes(GetParam(), [&](NodeMember& member) { member.expectResults(scenarios); },
+             {.form = form});
+}
+
+TEST_P(Numbering, SumsForFp32TravelInBf16AndOthersAsBefore) {
+  const int ranks = static_cast<int>(GetParam().size());
+  std::vector<Scenario> scenarios{premultipliedCall(ranks, 1)};
+  Scenario& assorted = scenarios.emplace_back(Collective::ReduceScatter, ranks, 2);
+  assorted.add(Scalar::BF16, Scalar::F32, 7003).add(Scalar::BF16, Scalar::BF16, 501);
+  assorted.add(Scalar::F32, Scalar::F32, 36, 41).add(Scalar::F64, Scalar::F32, 77);
+  assorted.add(Scalar::F32, Scalar::F32, 1999, 1, true).add(Scalar::F32, Scalar::F16, 3);
+  assorted.shape.reduction = Reduction::Avg;
+  assorted.accumulate = assorted.misaligned = true;
+  scenarios.push_back(plainCall(Collective::AllGather, ranks, 3));
+  scenarios.emplace_back(Collective::ReduceScatter, ranks, 4)
+      .add(Scalar::F32, Scalar::F32, 3001)
+      .mix({Scalar::BF16, Scalar::F32, Scalar::F16});
+  uint64_t calls = 0;
+  for (Scenario& scenario : scenarios) {
+    if (scenario.shape.collective == Collective::ReduceScatter) scenario.roundedCall = ++calls;
+  }
+  runOnNodes(GetParam(), [&](NodeMember& member) { member.expectResults(scenarios); },
+             {.roundsSums = true});
 }
 
 INSTANTIATE_TEST_SUITE_P(DeviceNetwork, Numbering,
@@ -185,20 +222,48 @@ TEST(DeviceNetwork, OneRankEnqueuesEverythingBeforeItsPeersCallAndANodeSendsItsS
     }
     member.self.finish();
     EXPECT_EQ(member.rail.legs, 2 * 5);
+    EXPECT_EQ(member.rail.votes, 2);
     for (const Job* job : jobs) {
       member.expectResult(*job);
+      EXPECT_EQ(job->enqueued.wholeKernels, 1) << "only the check waits for the node on an SM";
       EXPECT_EQ(job->outcome.value_or(Outcome{}).bytesSent * 2, kElements * sizeof(float) * 2 / 3);
     }
   });
 }
 
-TEST(DeviceNetwork, TheShortestLegsCutATinyCall) {
-  runOnNodes({0, 0, 1, 1}, [&](NodeMember& member) {
-    member.network->setShortestLegs(true);
+TEST(DeviceNetwork, OneLegHasMoreTensorsThanOneLaunchRounds) {
+  Scenario scenario(Collective::ReduceScatter, 4);
+  for (int tensor = 0; tensor < 70; ++tensor) scenario.add(Scalar::BF16, Scalar::F32, 40 + tensor);
+  scenario.roundedCall = 1;
+  const auto body = [&](NodeMember& member) {
+    member.expectResults({scenario});
+    EXPECT_EQ(member.rail.legs, 1);
+  };
+  runOnNodes({0, 0, 1, 1}, body, {.roundsSums = true, .slotBytes = 64 << 10});
+}
+
+TEST(DeviceNetwork, ACallJustLongerThanASlotHasNoLegTooShortForCopyEngines) {
+  const auto body = [&](NodeMember& member) {
+    for (const Collective collective : kSharded) {
+      Scenario scenario(collective, 4);
+      const Job& job = member.submit(scenario.add(Scalar::F32, Scalar::F32, 4096 + 16));
+      member.self.finish();
+      member.expectResult(job);
+      EXPECT_EQ(job.enqueued.wholeKernels, 1);
+    }
+    EXPECT_EQ(member.rail.legs, 2 * 2);
+  };
+  runOnNodes({0, 0, 1, 1}, body, {.copyEngineBytes = 4 << 10});
+}
+
+TEST(DeviceNetwork, TheSelfTestCutsATinyCallAndRoundsNothing) {
+  const auto body = [&](NodeMember& member) {
+    member.network->setSelfTest(true);
     Scenario scenario(Collective::ReduceScatter, 4);
     member.expectResults({scenario.add(Scalar::BF16, Scalar::F32, 404)});
     EXPECT_EQ(member.rail.legs, 4);
-  });
+  };
+  runOnNodes({0, 0, 1, 1}, body, {.roundsSums = true});
 }
 
 template <class Condition>
@@ -215,79 +280,99 @@ TEST(DeviceNetwork, TheNodeSumsTheNextLegWhileTheRailHasOne) {
     member.rail.gate = std::make_shared<Marker>();
     Scenario scenario(Collective::ReduceScatter, 4);
     const Job& job = member.submit(scenario.add(Scalar::F32, Scalar::F32, 20'000));
-    // The announcement, and a leg for each slot.
-    EXPECT_TRUE(eventually([&] { return member.self.device.wholeKernelsEnded() == 3; }));
+    // A leg for each slot.
+    EXPECT_TRUE(eventually([&] { return member.self.device.wholeKernelsEnded() == 2; }));
     member.rail.gate->pass();
     member.self.finish();
     member.expectResult(job);
   };
-  runOnNodes({0, 0, 1, 1}, body, /*fails=*/false, {Queues::PerStream});
+  runOnNodes({0, 0, 1, 1}, body, {.form = Form::Kernel, .modes = {Queues::PerStream}});
 }
 
-// A node cannot see this by itself, so the timeout stands in for the engine's roll call.
-TEST(DeviceNetwork, NodesThatDisagreeSendNoDataAndHoldTheirStreams) {
+// The engine compares calls first. These two are for a driver with which it cannot hold the stream.
+// A node cannot see this by itself, so the timeout stands in for the engine's error.
+TEST(DeviceNetwork, NodesThatDisagreeHoldTheirStreams) {
   const auto body = [](NodeMember& member) {
-    Scenario scenario(Collective::ReduceScatter, 6);
-    scenario.add(Scalar::F32, Scalar::F32, member.layout.node() == 2 ? 6000 : 9000);
+    Scenario scenario = plainCall(Collective::ReduceScatter, 6, 1);
+    scenario.shape.label = member.layout.node() == 2 ? "\nlayer 1" : "\nlayer 2";
     const std::vector jobs{&member.submit(scenario),
                            &member.submit(plainCall(Collective::AllGather, 6, 1), 1)};
-    EXPECT_TRUE(eventually([&] { return member.rail.begun > 0; }));
     member.self.barrier();
     member.self.patience.timeout = std::chrono::milliseconds(300);
     member.expectHeldUntilFailure(jobs, "timed out after 300 ms");
-    EXPECT_EQ(member.rail.begun, 1);
   };
-  runOnNodes({0, 0, 1, 1, 2, 2}, body, /*fails=*/true);
+  runOnNodes({0, 0, 1, 1, 2, 2}, body, {.fails = true});
 }
 
 TEST(DeviceNetwork, AMismatchWithinANodeIsNamedByTheRanksOfTheGroupAndHoldsEveryNode) {
   const auto body = [](NodeMember& member) {
     const int rank = member.self.rank;
     Scenario scenario(Collective::AllGather, 4);
-    Job& job = member.self.prepare(scenario.add(Scalar::F32, Scalar::F32, rank == 3 ? 12 : 8));
+    scenario.shape.label = rank == 3 ? "\nlayer 1" : "\nlayer 2";
+    Job& job = member.self.prepare(scenario.add(Scalar::F32, Scalar::F32, 8));
     member.self.submit(job, 0);
     member.self.barrier();
     if (rank % 2 == 0) member.self.patience.timeout = std::chrono::milliseconds(300);
-    member.expectHeldUntilFailure({&job}, rank % 2 == 0 ? "timed out" : "up to 2; rank 3 passed");
-    EXPECT_LE(member.rail.begun, rank % 2 == 0 ? 1 : 0);
+    member.expectHeldUntilFailure({&job}, rank % 2 == 0 ? "timed out" : "rank 3 passed layer 1");
   };
-  runOnNodes({0, 1, 0, 1}, body, /*fails=*/true);
+  runOnNodes({0, 1, 0, 1}, body, {.fails = true});
 }
 
-// As its own watchdog does at an error, before it ends the process.
+// As its own watchdog does at an error, before it ends the process. One leg, so that only the vote
+// can hold the other rail.
 TEST(DeviceNetwork, NcclGivesUpOneRailHalfway) {
-  const auto body = [](NodeMember& member) {
-    member.rail.gate = std::make_shared<Marker>();
-    Job& job = member.submit(plainCall(Collective::AllGather, 4, 1));
-    EXPECT_TRUE(eventually([&] { return member.rail.ended > 0; }));
-    member.self.barrier();
-    if (member.layout.place() == 1) member.rail.abort();
-    member.rail.gate->pass();
-    member.expectHeldUntilFailure({&job}, "NCCL gave up");
-  };
-  runOnNodes({0, 0, 1, 1}, body, /*fails=*/true);
+  for (const auto& [collective, roundsSums] :
+       {std::pair(Collective::AllGather, false), std::pair(Collective::ReduceScatter, false),
+        std::pair(Collective::ReduceScatter, true)}) {
+    Scenario scenario(collective, 4);
+    scenario.add(Scalar::F32, Scalar::F32, 400);
+    const auto body = [&](NodeMember& member) {
+      member.rail.gate = std::make_shared<Marker>();
+      Job& job = member.submit(scenario);
+      member.self.barrier();
+      if (member.layout.place() == 1) member.rail.abort();
+      member.rail.gate->pass();
+      member.expectHeldUntilFailure({&job}, "NCCL gave up");
+    };
+    runOnNodes({0, 0, 1, 1}, body, {.fails = true, .roundsSums = roundsSums});
+  }
 }
 
-// NCCL's abort takes a moment, in which a rank whose streams have been released goes on sending.
-TEST(DeviceNetwork, ANodeThatHasGivenUpLetsNoOtherFinish) {
+// A node's ranks are released one by one, and NCCL's abort takes a moment. Meanwhile they go on
+// sending, and what they send may be garbage.
+TEST(DeviceNetwork, ANodeThatHasFailedLetsNoOtherFinish) {
   const auto body = [](NodeMember& member) {
     DeviceRank& self = member.self;
-    std::vector<Job*> jobs;
-    if (self.rank != 1) jobs.push_back(&member.submit(plainCall(Collective::ReduceScatter, 4, 1)));
+    const bool fails = member.layout.node() == 0;
+    member.rail.gate = std::make_shared<Marker>();
+    Scenario scenario(Collective::ReduceScatter, 4);
+    Job& job = member.submit(scenario.add(Scalar::F32, Scalar::F32, 400));
     self.barrier();
-    if (self.rank == 0) {
+    if (fails) {
       self.channel->board().fail("rank 0 aborted the group");
-      self.failureHandled.pass();
-      // Its vote, and then a leg of garbage.
-      EXPECT_TRUE(eventually([&] { return member.rail.begun >= 2; }));
-      jobs.clear();
+      EXPECT_TRUE(self.failed.awaitOnHost());
     }
-    self.barrier();
+    member.rail.gate->pass();
+    EXPECT_TRUE(eventually([&] { return member.rail.ended == 2; })) << "the leg, and the vote";
     self.patience.timeout = std::chrono::milliseconds(300);
-    member.expectHeldUntilFailure(jobs, "timed out");
-    EXPECT_TRUE(self.rank != 2 || member.rail.begun == 1) << "it took that leg";
+    member.expectHeldUntilFailure({&job}, fails ? "rank 0 aborted" : "timed out");
   };
-  runOnNodes({0, 0, 1, 1}, body, /*fails=*/true);
+  runOnNodes({0, 0, 1, 1}, body, {.fails = true});
+}
+
+// The node's copy engines then wait in the middle of a call, where only the watchdog can free them.
+TEST(DeviceNetwork, ARankThatNeverCallsHoldsEveryLegUntilTheFailure) {
+  const auto body = [](NodeMember& member) {
+    Scenario scenario(Collective::ReduceScatter, 4);
+    scenario.add(Scalar::F32, Scalar::F32, 10'000);
+    std::vector<Job*> jobs;
+    if (member.self.rank != 1) jobs.push_back(&member.submit(scenario));
+    member.self.barrier();
+    member.self.patience.timeout = std::chrono::milliseconds(300);
+    member.expectHeldUntilFailure(jobs, member.self.rank == 0 ? "waiting for rank 1" : "timed out");
+  };
+  runOnNodes({0, 0, 1, 1}, body, {.fails = true, .modes = {Queues::PerStream}});
+  runOnNodes({0, 0, 1, 1}, body, {.fails = true, .form = Form::Kernel});
 }
 
 TEST(DeviceNetwork, ACallThatNcclRefusesFailsTheGroup) {
@@ -306,7 +391,7 @@ TEST(DeviceNetwork, ACallThatNcclRefusesFailsTheGroup) {
     if (!sameNode) member.self.patience.timeout = std::chrono::milliseconds(300);
     member.expectHeldUntilFailure(jobs, sameNode ? "rank 3 could not enqueue" : "timed out");
   };
-  runOnNodes({0, 0, 1, 1}, body, /*fails=*/true);
+  runOnNodes({0, 0, 1, 1}, body, {.fails = true, .form = Form::Kernel});
 }
 
 }  // namespace

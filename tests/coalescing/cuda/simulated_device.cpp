@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "coalescing/network/rounding.hpp"
 #include "symm_mem/error.hpp"
 #include "tests/virtual_gpu/model/graph.hpp"
 #include "tests/virtual_gpu/model/grid.hpp"
@@ -175,6 +176,13 @@ void SimulatedDevice::launch(const KernelArguments& arguments, int blocks, Strea
   ++(arguments.wholeBatch ? counts_.wholeKernels : counts_.moveKernels);
   counts_.packetKernels += arguments.packets.words != 0 ? 1 : 0;
   counts_.mostBlocks = std::max(counts_.mostBlocks, blocks);
+}
+
+void SimulatedDevice::launchRounding(const RoundingArguments& arguments, int blocks,
+                                     StreamHandle stream) {
+  push(stream, {"fsdpRounding", Engine::Kernel, [arguments, threads = 3 * blocks](Execution&) {
+                  for (int thread = 0; thread < threads; ++thread) arguments.run(thread, threads);
+                }});
 }
 
 void SimulatedDevice::run(StreamHandle stream, std::function<void()> work) {

@@ -54,6 +54,7 @@ class SimulatedDevice : public Device {
   void copy(std::span<const DeviceCopy> batch, StreamHandle stream) override;
   void perform(std::span<const MemoryOp> batch, StreamHandle stream) override;
   void launch(const KernelArguments& arguments, int blocks, StreamHandle stream) override;
+  void launchRounding(const RoundingArguments& arguments, int blocks, StreamHandle stream) override;
 
   // What `enqueue` puts on the stream does not run. The result puts it on any stream, any time.
   using Graph = std::function<void(StreamHandle)>;

@@ -57,7 +57,18 @@ class SimulatedRail : public DeviceRail {
     }
   }
 
+  void allToAll(std::byte* sent, std::byte* received, size_t bytes) override {
+    awaitGate();
+    exchange("an all-to-all", {sent, bytes * (layout_.nodes() - 1)},
+             [=, self = layout_.node()](int node, const Bytes& theirs) {
+               if (node == self) return;
+               memcpy(received + (node < self ? node : node - 1) * bytes,
+                      &theirs[(self < node ? self : self - 1) * bytes], bytes);
+             });
+  }
+
   void allReduce(uint64_t* word) override {
+    ++votes;
     exchange("a word", std::as_writable_bytes(std::span(word, 1)),
              [=](int node, const Bytes& theirs) {
                uint64_t term = 0;
@@ -75,7 +86,8 @@ class SimulatedRail : public DeviceRail {
 
   std::atomic<int> begun{0};  // collectives that the stream has reached before any abort
   std::atomic<int> ended{0};
-  int legs = 0;  // enqueued
+  int legs = 0;   // enqueued
+  int votes = 0;  // likewise
   bool refuses = false;
   std::shared_ptr<Marker> gate;  // if set, legs wait for it
 

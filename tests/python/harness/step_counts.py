@@ -29,7 +29,7 @@ QUERIES = (
 )
 
 
-def _without_queries(calls):
+def without_queries(calls):
     return calls.total() - sum(calls[name] for name in QUERIES.split())
 
 
@@ -49,11 +49,11 @@ class StepCounts:
 
     @property
     def gathering_calls(self):
-        return _without_queries(self.calls_to_gather)
+        return without_queries(self.calls_to_gather)
 
     @property
     def reducing_calls(self):
-        return _without_queries(self.calls_to_reduce)
+        return without_queries(self.calls_to_reduce)
 
 
 class Recorder:

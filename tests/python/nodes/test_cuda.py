@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from dataclasses import replace
 from datetime import timedelta
 from unittest import mock
@@ -31,15 +32,18 @@ BF16, HALF, FLOAT = torch.bfloat16, torch.float16, torch.float32
 
 
 @contextlib.contextmanager
-def on_two_nodes(rank, layout="2x2", **options):
-    """This rank in a new group, which has found its nodes and made its first call."""
+def on_two_nodes(rank, layout="2x2", path="network", **options):
+    """This rank in a new group, which has found its nodes and made its first call.
+
+    That call is small, so with path="auto" the group has no rail yet.
+    """
     hosts = LAYOUTS[layout]
     with (
         mock.patch.dict(os.environ, FSDP_NODE_ID=str(hosts[rank.index])),
         mock.patch.object(rank.process, "layout", hosts),
     ):
-        member = rank.in_new_group(**options)
-        AllGather(member, Entry((37,))).check()
+        member = rank.in_new_group(path=path, **options)
+        AllGather(member, Entry((37,))).check(path="stock" if path == "auto" else None)
         assert fb.report(member.group)["node"][rank.device.type] in member.nodes
         yield member
 
@@ -66,10 +70,34 @@ def test_values_over_many_legs(rank, layout):
 @on_ranks(4, seconds=300)
 def test_large_messages_send_each_share_once(rank):
     count = 12 * 2**20
-    with on_two_nodes(rank) as member:
+    with on_two_nodes(rank, path="auto") as member:
         for collective in SHARDED:
             activity = collective(member, Entry((count,))).check(async_op=True)
             assert activity.bytes[collective.name] == count // 4 * FLOAT.itemsize
+
+
+@on_ranks(4, seconds=300)
+def test_small_calls_go_to_nccl_by_choice_and_keep_our_arithmetic(rank):
+    with on_two_nodes(rank, path="auto", strict=True) as member:
+        small = replace(member, path="stock")
+        entries = [Entry((8, 3)), Entry((7, 3), BF16, FLOAT, scale=0.5), Entry((3, 5), dim=1)]
+        with member.record() as activity:
+            AllGather(small, *entries).check()
+            for op in ("SUM", "AVG", "PREMUL_SUM"):
+                ReduceScatter(small, *entries, op=op, accumulate=op == "AVG").check(async_op=True)
+
+            # Added to 256 in bf16, each 1 would be lost.
+            terms = torch.full((4,), 256 if rank.index == 0 else 1, dtype=BF16, device=rank.device)
+            total = terms.new_empty(1)
+            with small.expect(reduce_scatter=1):
+                dist.reduce_scatter_tensor(total, terms, group=member.group)
+            assert total.item() == 260
+        assert not activity.fallbacks
+
+        # The limit, and both paths in turn.
+        for collective in SHARDED:
+            collective(small, Entry((2**20 - 1,))).check()
+            collective(member, Entry((2**20,))).check()
 
 
 @on_ranks(4, seconds=300)
@@ -84,12 +112,32 @@ def test_an_average_of_halves_neither_overflows_nor_vanishes(rank):
 @on_ranks(4, seconds=300)
 def test_the_host_does_not_wait_for_peers_whatever_the_size(rank):
     with on_two_nodes(rank) as member:
+        AllGather(member, Entry((2**20,))).check()  # the first large call does wait
         calls = [call(member, Entry((count,))) for call in SHARDED for count in (4, 2**14, 2**22)]
         with member.expect(reduce_scatter=3, all_gather=3), ahead_of_peers(member):
             for call in calls:
                 call.complete()
         for call in calls:
             call.verify()
+
+
+@pytest.mark.virtual_gpu_only
+@on_ranks(4, seconds=300)
+def test_a_node_does_nothing_until_the_ranks_of_all_nodes_have_compared_their_calls(rank):
+    from virtual_gpu import counts
+
+    with on_two_nodes(rank) as member:
+        call = ReduceScatter(member, Entry((4000,)))
+        call.check()
+        if rank.index >= 2:
+            rank.process.wait_for("idle", 0, 1)
+        before = counts().blocks
+        call.complete()
+        if rank.index < 2:
+            time.sleep(0.3)  # in which the node's sum would run
+            assert counts().blocks == before
+            rank.process.signal("idle")
+        call.verify()
 
 
 @on_ranks(4, seconds=300)
@@ -111,16 +159,30 @@ def test_delegated_calls_keep_their_order_with_ours(rank):
 
 @on_ranks(4, seconds=300)
 def test_other_reductions_go_to_nccl_with_a_reason(rank):
-    with on_two_nodes(rank) as member:
+    with on_two_nodes(rank, path="auto") as member:
         for dtype, op in [(FLOAT, "MAX"), (torch.int16, "SUM"), (torch.int64, "AVG")]:
             call = ReduceScatter(replace(member, path="stock"), Entry((1001,), dtype), op=op)
             ((_, reason),) = call.check().fallbacks
             assert "only sums and averages of floats" in reason
 
 
+@pytest.mark.virtual_gpu_only
+@on_ranks(4, seconds=300)
+def test_without_memory_for_one_ranks_slots_all_fall_back(rank):
+    from virtual_gpu import refuse_once
+
+    with on_two_nodes(rank, path="auto", staging_size=SMALL_STAGING) as member:
+        for collective in SHARDED:
+            call = collective(replace(member, path="stock"), Entry((8000,)))
+            if rank.index == 3 and collective is SHARDED[0]:
+                refuse_once("cuMemAllocAsync")
+            ((_, reason),) = call.check().fallbacks
+            assert_mentions(reason, naming_rank(3), "cuMemAllocAsync")
+
+
 @on_ranks(4, seconds=300)
 def test_a_captured_call_goes_to_nccl_with_a_reason(rank):
-    with on_two_nodes(rank) as member:
+    with on_two_nodes(rank, path="auto", staging_size=SMALL_STAGING) as member:
         call = AllGather(member, Entry((4096,)))
         graph = torch.cuda.CUDAGraph()
         with member.expect(path="stock", all_gather=1) as activity, torch.cuda.graph(graph):
@@ -150,9 +212,14 @@ def test_all_streams_on_one_hardware_queue(rank):
 
 def go_wrong(rank, fault):
     """Rank 3 is at fault. Returns the next call's error, on a rank that lives to make it."""
-    with on_two_nodes(rank) as member:
-        differs = fault == "size" and rank.index >= 2
-        call = ReduceScatter(member, Entry((4000 if differs else 8000,)))
+    with on_two_nodes(rank, path="auto", staging_size=SMALL_STAGING) as member:
+        if fault != "small before any rail":
+            ReduceScatter(member, Entry((8000,))).check()
+        if fault == "small after a capture":
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                dist.all_reduce(member.empty((4,)), group=member.group)
+        odd_size = 4000 if fault == "size" else 40 if fault.startswith("small") else 8000
+        call = ReduceScatter(member, Entry((odd_size if rank.index >= 2 else 8000,)))
         rank.process.meet("ready")
         if fault == "absent":
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3), member.group)
@@ -168,7 +235,7 @@ def go_wrong(rank, fault):
         return str(error.value)
 
 
-@each("fault", ["size", "absent", "killed"])
+@each("fault", ["size", "small before any rail", "small after a capture", "absent", "killed"])
 def test_a_fault_ends_the_processes_of_every_node_and_is_named(launcher, fault):
     with launcher.fresh(4) as ranks:
         ranks.start(go_wrong, arguments={"fault": fault})
@@ -178,6 +245,8 @@ def test_a_fault_ends_the_processes_of_every_node_and_is_named(launcher, fault):
         # NCCL may be the first to notice that a rank of its rail has died.
         if (index, fault) != (1, "killed"):
             assert_mentions(outcome.log, naming_rank(3))
+        if fault not in ("absent", "killed"):
+            assert_mentions(outcome.log, "mismatched calls of reduce_scatter", "8000 elements")
 
 
 @each("mode", ["0", "2"])
@@ -187,6 +256,6 @@ def test_a_mismatch_between_nodes_can_raise_in_later_calls_instead(launcher, mod
             assert_mentions(message, naming_rank(3), "4000 elements")
 
 
-@on_hosts("2x2", options={"staging_size": SMALL_STAGING}, seconds=300)
+@on_hosts("2x2", options={"staging_size": SMALL_STAGING, "path": "network"}, seconds=300)
 def test_values_between_test_hosts(rank):
     check_values(rank)

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "backend/activations/fingerprint.hpp"
+#include "coalescing/network/rounding.hpp"
 #include "tests/virtual_gpu/driver/collective.hpp"
 #include "tests/virtual_gpu/driver/memory.hpp"
 #include "tests/virtual_gpu/nccl/memory.hpp"
@@ -45,6 +46,25 @@ Operation digest(const Launch& launch) {
       }};
 }
 
+Operation rounding(const Launch& launch) {
+  const auto& given = launch.argument<fsdp::RoundingArguments>(0);
+  std::vector<Range> ranges;
+  for (const auto& sums : std::span(given.tiles, given.tileCount)) {
+    for (int node = 0; node < given.nodes; ++node) {
+      const Range block{sums.blocks + node * sums.count, sums.count * sizeof(float),
+                        given.adds ? Access::Write : Access::Read};
+      if (given.adds == (node == given.node)) ranges.push_back(block);
+      if (node == 0) continue;
+      ranges.push_back({given.messages + (node - 1) * given.messageScalars + sums.offset,
+                        sums.count * sizeof(fsdp::BFloat16),
+                        given.adds ? Access::Read : Access::Write});
+    }
+  }
+  return {"fsdpRounding", Engine::Kernel, [given, ranges](Execution& run) {
+            if (declare(run, ranges, run.name)) given.run(0, 1);
+          }};
+}
+
 // torch.cuda._sleep, at the clock rate that the device claims.
 Operation spin(const Launch& launch) {
   const std::chrono::microseconds duration(launch.argument<int64_t>(0) / 1500);
@@ -75,6 +95,7 @@ Operation operationOf(std::string_view name, const Launch& launch) {
   }
   if (is("fsdpUpload")) return upload(launch);
   if (is("fsdpDigest")) return digest(launch);
+  if (is("fsdpRounding")) return rounding(launch);
   if (is("spin_kernel")) return spin(launch);
   if (is("build_ptr_devEP17ncclWindow_vidmemmPPvi")) return listPeerPointers(launch);
   throw Refusal(Error::NotSupported, "the virtual GPU cannot run " + std::string(name));
