@@ -135,6 +135,7 @@ def dropping_a_model_during_a_gather(rank):
         for _ in range(3):
             gc.collect()
         take_free_blocks()
+    torch.cuda.synchronize()
     return torch.nn.ParameterList(kept)
 
 
