@@ -129,7 +129,9 @@ void runOnNodes(const Hosts& hosts, const std::function<void(NodeMember&)>& body
   std::vector<std::future<void>> groups;
   for (const Queues queues : options.modes) {
     groups.push_back(std::async(std::launch::async, [&, queues] {
-      Group group(static_cast<int>(hosts.size()), queues, options.form);
+      // On one queue nothing can end a stream's wait, and the engine uses kernels there.
+      const Form form = options.fails && queues == Queues::Shared ? Form::Kernel : options.form;
+      Group group(static_cast<int>(hosts.size()), queues, form);
       if (options.copyEngineBytes != 0) group.settings.copyEngineBytes = options.copyEngineBytes;
       group.opens = false;
       group.fails = options.fails;
@@ -371,8 +373,7 @@ TEST(DeviceNetwork, ARankThatNeverCallsHoldsEveryLegUntilTheFailure) {
     member.self.patience.timeout = std::chrono::milliseconds(300);
     member.expectHeldUntilFailure(jobs, member.self.rank == 0 ? "waiting for rank 1" : "timed out");
   };
-  runOnNodes({0, 0, 1, 1}, body, {.fails = true, .modes = {Queues::PerStream}});
-  runOnNodes({0, 0, 1, 1}, body, {.fails = true, .form = Form::Kernel});
+  runOnNodes({0, 0, 1, 1}, body, {.fails = true});
 }
 
 TEST(DeviceNetwork, ACallThatNcclRefusesFailsTheGroup) {
@@ -391,7 +392,7 @@ TEST(DeviceNetwork, ACallThatNcclRefusesFailsTheGroup) {
     if (!sameNode) member.self.patience.timeout = std::chrono::milliseconds(300);
     member.expectHeldUntilFailure(jobs, sameNode ? "rank 3 could not enqueue" : "timed out");
   };
-  runOnNodes({0, 0, 1, 1}, body, {.fails = true, .form = Form::Kernel});
+  runOnNodes({0, 0, 1, 1}, body, {.fails = true});
 }
 
 }  // namespace

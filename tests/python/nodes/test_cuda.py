@@ -256,6 +256,6 @@ def test_a_mismatch_between_nodes_can_raise_in_later_calls_instead(launcher, mod
             assert_mentions(message, naming_rank(3), "4000 elements")
 
 
-@on_hosts("2x2", options={"staging_size": SMALL_STAGING, "path": "network"}, seconds=300)
+@on_hosts("2x2", seconds=300)
 def test_values_between_test_hosts(rank):
-    check_values(rank)
+    check_values(rank.in_new_group(staging_size=SMALL_STAGING, path="network"))
