@@ -1,6 +1,6 @@
 add_library(fsdp_symm_mem STATIC
   board.cpp descriptor_exchange.cpp errand.cpp fork.cpp fork_snapshot.cpp
-  host_provider.cpp host_signal.cpp
+  host_provider.cpp host_signal.cpp late_window.cpp
   memfd_provider.cpp node.cpp peer_mappings.cpp peer_pools.cpp pool.cpp pool_windows.cpp
   process.cpp rendezvous.cpp scratch_directory.cpp symmetric_window.cpp ucx_guard.cpp
   cuda/vmm_provider.cpp)

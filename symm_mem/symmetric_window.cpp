@@ -4,12 +4,12 @@
 
 namespace fsdp {
 
-SymmetricWindow::SymmetricWindow(Provider& provider, Rendezvous& rendezvous, size_t bytes,
-                                 std::shared_ptr<const Window> own)
-    : own_(std::move(own)), mappings_(rendezvous.size()) {
+SymmetricWindow::SymmetricWindow(Provider& provider, Rendezvous& rendezvous, size_t bytes)
+    : mappings_(rendezvous.size()) {
   const auto handles = rendezvous.allSucceed([&] {
-    if (!own_) own_ = std::make_shared<const Window>(provider.allocate(bytes));
-    return own_->handle;
+    Window window = provider.allocate(bytes);
+    mappings_[rendezvous.rank()] = std::move(window.memory);
+    return window.handle;
   });
   rendezvous.allSucceed([&] {
     for (int peer = 0; peer < rendezvous.size(); ++peer) {

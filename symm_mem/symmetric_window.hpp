@@ -12,18 +12,12 @@ namespace fsdp {
 class SymmetricWindow {
  public:
   // Throws Unavailable on every rank if any rank cannot allocate or map.
-  // This rank's is `own`, if that is given.
-  SymmetricWindow(Provider& provider, Rendezvous& rendezvous, size_t bytes,
-                  std::shared_ptr<const Window> own = nullptr);
+  SymmetricWindow(Provider& provider, Rendezvous& rendezvous, size_t bytes);
 
-  std::byte* of(int rank) const {
-    return (mappings_[rank] ? mappings_[rank] : own_->memory)->data();
-  }
-  const std::shared_ptr<const Window>& own() const { return own_; }
+  std::byte* of(int rank) const { return mappings_[rank]->data(); }
 
  private:
-  std::shared_ptr<const Window> own_;
-  std::vector<std::unique_ptr<Mapping>> mappings_;  // of the peers' windows
+  std::vector<std::unique_ptr<Mapping>> mappings_;
 };
 
 }  // namespace fsdp

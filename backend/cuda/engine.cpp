@@ -194,6 +194,7 @@ std::shared_ptr<Channel> CudaEngine::openChannel(Rendezvous& node,
     deviceSettings.copyEngineBytes = SIZE_MAX;
   }
   deviceSettings.stagingArea = [this] { return stagingArea_; };
+  deviceSettings.onSharerAborted = [this] { abortWaits(); };
   deviceSettings.onStagingGrown = [this](size_t bytes) { group_.report.stagingBytes += bytes; };
   deviceSettings.whyCutOff = [this] { return whyCutOff(); };
   deviceSettings.onFailure = [this](const std::string& message) { onFailure(message); };

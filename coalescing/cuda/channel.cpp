@@ -41,7 +41,14 @@ DeviceChannel::DeviceChannel(Rendezvous& rendezvous, Pool& pool, Provider& hostM
       device_(device),
       provider_(pool.provider()),
       settings_(settings),
-      deviceStaging_(plans_, window_, staging_, settings.stagingBytes, settings.packetBytes) {}
+      deviceStaging_(hostMemory, rendezvous, plans_, window_, staging_,
+                     {settings.stagingBytes, settings.packetBytes,
+                      std::bind_front(&DeviceChannel::failWithSharer, this)}) {}
+
+void DeviceChannel::failWithSharer(const std::string& failure, bool aborted) {
+  if (aborted) settings_.onSharerAborted();
+  board_.fail("a group that shares its staging has failed: " + failure);
+}
 
 // Each block takes a whole SM.
 void DeviceChannel::setSmLimit(int limit) {
@@ -61,9 +68,9 @@ void DeviceChannel::acquireDeviceResources() {
     return cutOff.empty() ? whyStuck(what...) : cutOff;
   };
   hooks.numberOf = [this](int rank) { return rendezvous_.numberOf(rank); };
-  hooks.failed = [this](const std::string& failure) {
-    deviceStaging_.spoilLarge();
-    settings_.onFailure(failure);
+  hooks.failed = settings_.onFailure;
+  hooks.beforeRelease = [this] {
+    deviceStaging_.spoilLarge(board_.failure(), rendezvous_.patience().aborted);
   };
   hooks.openGates = [this](uint32_t call, uint64_t fingerprint) {
     KernelArguments arguments{};

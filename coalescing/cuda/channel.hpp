@@ -26,6 +26,10 @@ struct DeviceSettings : ChannelSettings {
     return std::make_shared<StagingArea>();
   };
   std::function<void(size_t)> onStagingGrown = [](size_t) {};
+  // How long that call waits for a peer's host, before all ranks run it in the small staging.
+  std::chrono::milliseconds stagingPatience{5000};
+  // The group is about to fail, as one that shares its staging was aborted. From any thread.
+  std::function<void()> onSharerAborted = [] {};
   // Why the other nodes are out of reach, if they are. The watchdog asks while a call is
   // unfinished.
   std::function<std::string()> whyCutOff = [] { return std::string(); };
@@ -45,7 +49,7 @@ class DeviceChannel : public Channel {
   // The call runs after the channel's earlier ones, whichever streams they were on. `finished` runs
   // later, on any thread, if it succeeds. Throws GroupFailure after a failure, and CallRejected,
   // with nothing enqueued, if this rank's buffers break the route policy.
-  // The first large call waits for the peers' hosts, to make its staging.
+  // The first large call waits a while for the peers' hosts, to make its staging.
   // In a graph capture the caller orders that capture's calls, and `finished` runs only once.
   void enqueue(const Call& call, StreamHandle stream, Finished finished);
   // The same for a call that `addParts` puts together, from the four below and from work of its
@@ -104,6 +108,7 @@ class DeviceChannel : public Channel {
   DeviceChannel(Rendezvous& rendezvous, Pool& pool, Provider& hostMemory, Device& device,
                 const DeviceSettings& settings);
   void acquireDeviceResources();
+  void failWithSharer(const std::string& failure, bool aborted);
 
   // See forms.cpp.
   Launch prepare(const Call& call, StreamHandle stream, uint64_t capture,
@@ -137,6 +142,7 @@ class DeviceChannel : public Channel {
   DeviceStaging deviceStaging_;
   uint64_t callsWithoutLargeStaging_ = 0;
   std::string whyNoLargeStaging_;
+  bool capturesLackLargeStaging_ = false;
   std::array<std::string, kFormCount> whyDisabled_;
   PlanCache ownPlans_{{.rank = 0, .size = 1, .stagingBytes = 0}};
   uint64_t routeWordsUsed_ = 0;

@@ -32,12 +32,18 @@ DeviceChannel::Launch DeviceChannel::prepare(const Call& call, StreamHandle stre
                                              const std::shared_ptr<const Plan>& partOf) {
   Launch wanted = choose(call, capture != 0, /*withLargeStaging=*/true);
   enforcePolicy(wanted);
-  if (!wanted.usesLargeStaging() || deviceStaging_.hasLarge()) return wanted;
+  // A rank may capture a graph again on its own, and must then match the ones that peers replay.
+  const bool mayHave = capture == 0 || !capturesLackLargeStaging_;
+  if (!wanted.usesLargeStaging() || (mayHave && deviceStaging_.hasLarge())) return wanted;
 
-  growStaging(partOf ? partOf : wanted.plan, partOf ? partOf->fingerprint : wanted.fingerprint(),
-              stream, capture);
-  Launch launch = choose(call, capture != 0, deviceStaging_.hasLarge());
-  if (deviceStaging_.hasLarge()) return launch;
+  if (mayHave) {
+    growStaging(partOf ? partOf : wanted.plan, partOf ? partOf->fingerprint : wanted.fingerprint(),
+                stream, capture);
+  }
+  const bool has = mayHave && deviceStaging_.hasLarge();
+  Launch launch = choose(call, capture != 0, has);
+  if (has) return launch;
+  capturesLackLargeStaging_ |= capture != 0;
   if (policy_ == RoutePolicy::NoFallback) {
     throw CallRejected(
         concat(titleOf(*launch.plan),
@@ -124,15 +130,28 @@ void DeviceChannel::enforcePolicy(const Launch& launch) const {
 
 void DeviceChannel::growStaging(const std::shared_ptr<const Plan>& plan, uint64_t fingerprint,
                                 StreamHandle stream, uint64_t capture) {
-  // Memory may come free later, but each try waits for the peers' hosts. So tries thin out.
-  if (!std::has_single_bit(++callsWithoutLargeStaging_)) return;
-  const auto grow = [&] {
-    try {
-      settings_.onStagingGrown(
-          deviceStaging_.mapLarge(settings_.stagingArea(), device_, provider_, rendezvous_));
-    } catch (const Unavailable& error) {
-      whyNoLargeStaging_ = concat("the staging for large calls could not be made: ", error.what());
+  // Memory may come free, and peers may catch up. But each attempt may wait, so they thin out.
+  if (capture == 0 && !std::has_single_bit(++callsWithoutLargeStaging_)) return;
+  const int attempt =
+      capture != 0 ? LateWindow::kAttempts - 1 : std::countr_zero(callsWithoutLargeStaging_);
+  // A graph would keep the small staging for good, and `strict` would refuse it.
+  const bool insists = capture != 0 || policy_ == RoutePolicy::NoFallback;
+  const auto deadline =
+      Clock::now() + (insists ? rendezvous_.patience().timeout.load() : settings_.stagingPatience);
+  const auto mayWait = [&] {
+    board_.throwIfFailed();
+    const std::string whyStop = rendezvous_.patience().whyStop(rendezvous_.nameOf(topology_.rank));
+    if (!whyStop.empty()) throw GroupFailure(whyStop);
+    for (int rank = 0; rank < topology_.size; ++rank) {
+      if (board_.whyGone(rank)) return false;  // which the call itself will report
     }
+    return Clock::now() < deadline;
+  };
+  const auto grow = [&] {
+    const std::string whyNot = deviceStaging_.mapLarge(
+        attempt, settings_.stagingArea(), device_, provider_, settings_.onStagingGrown, mayWait);
+    if (!whyNot.empty())
+      whyNoLargeStaging_ = "the staging for large calls could not be made: " + whyNot;
   };
   if (capture != 0) return grow();
   // Watched as the call itself, so that a peer in another call is a mismatch, and not a timeout.

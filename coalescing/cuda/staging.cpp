@@ -1,7 +1,5 @@
 #include "coalescing/cuda/staging.hpp"
 
-#include "symm_mem/record.hpp"
-
 namespace fsdp {
 namespace {
 
@@ -34,18 +32,26 @@ size_t DeviceStaging::controlBytes(int ranks, size_t packetBytes) {
          ranks * packetCellBytes(ranks, packetBytes);
 }
 
-DeviceStaging::DeviceStaging(PlanCache& smallPlans, const SymmetricWindow& window,
-                             std::vector<std::byte*> smallStaging, size_t largeBytes,
-                             size_t packetBytes)
+DeviceStaging::DeviceStaging(Provider& hostMemory, Rendezvous& rendezvous, PlanCache& smallPlans,
+                             const SymmetricWindow& window, std::vector<std::byte*> smallStaging,
+                             const Settings& settings)
     : topology_(smallPlans.topology()),
       window_(window),
       small_(std::move(smallStaging)),
-      packetCellBytes_(packetCellBytes(topology_.size, packetBytes)),
-      packetBytes_(packetBytes),
+      packetCellBytes_(packetCellBytes(topology_.size, settings.packetBytes)),
+      packetBytes_(settings.packetBytes),
       packetPlans_({topology_.rank, topology_.size,
                     packetCellBytes_ * kStagingSlots * topology_.size, StagingKind::Packets}),
       smallPlans_(smallPlans),
-      largePlans_({topology_.rank, topology_.size, largeBytes, StagingKind::Large}) {}
+      largePlans_({topology_.rank, topology_.size, settings.largeBytes, StagingKind::Large}),
+      large_(hostMemory, rendezvous),
+      onSpoilt_(settings.onSpoilt) {}
+
+DeviceStaging::~DeviceStaging() {
+  if (!area_) return;
+  const std::lock_guard lock(area_->usersMutex_);
+  area_->users_.erase(this);
+}
 
 bool DeviceStaging::fitsPackets(const CallShape& shape) const {
   return packetCellBytes_ > 0 && stagedBytes(shape.collective, shape.segments) <= packetCellBytes_;
@@ -62,31 +68,37 @@ PlanCache& DeviceStaging::plans(StagingKind kind) {
   return kind == StagingKind::Large ? largePlans_ : smallPlans_;
 }
 
-size_t DeviceStaging::mapLarge(std::shared_ptr<StagingArea> area, Device& device,
-                               Provider& provider, Rendezvous& rendezvous) {
-  const std::lock_guard lock(area->mutex_);
-  const bool isNew = area->window_ == nullptr;
-  // Another group may have made some rank's area, and with less.
+std::string DeviceStaging::mapLarge(int attempt, const std::shared_ptr<StagingArea>& area,
+                                    Device& device, Provider& provider,
+                                    const std::function<void(size_t)>& onGrown,
+                                    const std::function<bool()>& mayWait) {
   Topology topology = largePlans_.topology();
-  const auto sizes = rendezvous.allSucceed([&] {
-    if (!area->order_) area->order_.emplace(device);
-    return std::to_string(isNew ? topology.stagingBytes : area->bytes_);
-  });
-  for (const std::string& size : sizes) {
-    topology.stagingBytes = std::min<size_t>(topology.stagingBytes, parseNumber(size));
-  }
-  area->window_ = large_.emplace(provider, rendezvous, topology.stagingBytes, area->window_).own();
-  if (isNew) area->bytes_ = topology.stagingBytes;
+  const auto useArea = [&] {
+    if (const std::lock_guard lock(area->mutex_); !area->window_) {
+      area->order_.emplace(device);
+      area->window_ = std::make_shared<const Window>(provider.allocate(topology.stagingBytes));
+      onGrown(topology.stagingBytes);
+    } else {
+      area->latestUser_ = nullptr;  // which may have had this address
+    }
+    const std::lock_guard lock(area->usersMutex_);
+    if (area->spoilt_) throw Unavailable("a group that shares it has failed");
+    area->users_.insert(this);
+    area_ = area;
+    usedArea_ = area.get();
+    return area->window_;
+  };
+  std::string whyNot = large_.attempt(attempt, provider, useArea, mayWait);
+  if (!whyNot.empty()) return whyNot;
+  // Another group may have made some rank's area, and with less.
+  topology.stagingBytes = std::min(topology.stagingBytes, large_.bytes());
   largePlans_ = PlanCache(topology);
-  area->latestUser_ = nullptr;  // which may have had this address
-  area_ = std::move(area);
-  mappedArea_ = area_.get();
-  return isNew ? topology.stagingBytes : 0;
+  hasLarge_ = true;
+  return {};
 }
 
 void DeviceStaging::withLarge(StreamHandle stream, uint64_t capture,
                               const std::function<void()>& enqueue) {
-  if (area_->spoilt_) throw Unavailable("a group with which it shares its staging has failed");
   const std::lock_guard lock(area_->mutex_);
   CallOrder& order = area_->order_.value();  // NOLINT(bugprone-unchecked-optional-access)
   // A channel orders its own calls. Any graph may be replayed next, though.
@@ -97,8 +109,14 @@ void DeviceStaging::withLarge(StreamHandle stream, uint64_t capture,
   order.leave(stream, capture);
 }
 
-void DeviceStaging::spoilLarge() {
-  if (StagingArea* area = mappedArea_) area->spoilt_ = true;
+void DeviceStaging::spoilLarge(const std::string& failure, bool aborted) {
+  StagingArea* area = usedArea_;
+  if (area == nullptr) return;
+  const std::lock_guard lock(area->usersMutex_);
+  if (std::exchange(area->spoilt_, true)) return;
+  for (DeviceStaging* user : area->users_) {
+    if (user != this) user->onSpoilt_(failure, aborted);
+  }
 }
 
 void DeviceStaging::locateControls(bool replayed, KernelArguments& arguments) const {
@@ -117,7 +135,7 @@ void DeviceStaging::locate(StagingKind kind, const CallShape& shape,
     for (int rank = 0; rank < topology_.size; ++rank) {
       // A gather of paired buffers has the large staging's plan, but does not need its memory.
       arguments.staging[rank] =
-          kind == StagingKind::Large && large_ ? large_->of(rank) : small_[rank];
+          kind == StagingKind::Large && hasLarge_ ? large_.of(rank) : small_[rank];
     }
     return;
   }

@@ -6,12 +6,15 @@
 #include <atomic>
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "coalescing/cuda/call_order.hpp"
 #include "coalescing/plan.hpp"
-#include "symm_mem/symmetric_window.hpp"
+#include "symm_mem/late_window.hpp"
 
 namespace fsdp {
+
+class DeviceStaging;
 
 // One rank's large staging. Each group that holds it maps it for its own peers, and their calls on
 // it run in this rank's order of issue. Any thread may use it.
@@ -24,11 +27,14 @@ class StagingArea {
 
   std::mutex mutex_;
   std::shared_ptr<const Window> window_;
-  size_t bytes_ = 0;
   std::optional<CallOrder> order_;
   const void* latestUser_ = nullptr;
   bool isInGraph_ = false;
-  std::atomic<bool> spoilt_{false};
+
+  // Apart, since a call may be stuck with the other lock.
+  std::mutex usersMutex_;
+  std::set<DeviceStaging*> users_;
+  bool spoilt_ = false;
 };
 
 // It belongs to a channel, and one thread at a time calls it.
@@ -37,23 +43,35 @@ class DeviceStaging {
   // What a window needs ahead of the small staging, for calls of up to `packetBytes` in packets.
   static size_t controlBytes(int ranks, size_t packetBytes);
 
-  // `smallStaging` has each rank's. The first two arguments outlive it.
-  DeviceStaging(PlanCache& smallPlans, const SymmetricWindow& window,
-                std::vector<std::byte*> smallStaging, size_t largeBytes, size_t packetBytes);
+  struct Settings {
+    size_t largeBytes;
+    size_t packetBytes;
+    // Another group that uses the large staging has failed, or was aborted. Any thread may call it.
+    std::function<void(const std::string& failure, bool aborted)> onSpoilt;
+  };
+
+  // Collective. `smallStaging` has each rank's. The arguments by reference outlive it.
+  DeviceStaging(Provider& hostMemory, Rendezvous& rendezvous, PlanCache& smallPlans,
+                const SymmetricWindow& window, std::vector<std::byte*> smallStaging,
+                const Settings& settings);
+  ~DeviceStaging();
 
   // These three are the same on all ranks.
   bool fitsPackets(const CallShape& shape) const;
   bool wantsLarge(const CallShape& shape) const;
-  bool hasLarge() const { return large_.has_value(); }
+  bool hasLarge() const { return hasLarge_; }
   PlanCache& plans(StagingKind kind);
 
-  // Collective. Returns how many bytes it added to the area. Throws Unavailable on all ranks alike.
-  size_t mapLarge(std::shared_ptr<StagingArea> area, Device& device, Provider& provider,
-                  Rendezvous& rendezvous);
-  // Runs `enqueue` so that its work has the large staging to itself. Throws Unavailable.
+  // See LateWindow::attempt. It keeps the first `area` that has or gets memory, and tells `onGrown`
+  // the bytes if it had to allocate them.
+  std::string mapLarge(int attempt, const std::shared_ptr<StagingArea>& area, Device& device,
+                       Provider& provider, const std::function<void(size_t)>& onGrown,
+                       const std::function<bool()>& mayWait);
+  // Runs `enqueue` so that its work has the large staging to itself.
   void withLarge(StreamHandle stream, uint64_t capture, const std::function<void()>& enqueue);
-  // From any thread. After the group's failure, its peers may write there at any time.
-  void spoilLarge();
+  // From any thread. Once a failed group's streams are released, its peers may write there at any
+  // time. So the other groups that use it must fail first.
+  void spoilLarge(const std::string& failure, bool aborted);
 
   // Fills in the peers' control areas, and for the second also where the call is staged.
   void locateControls(bool replayed, KernelArguments& arguments) const;
@@ -69,8 +87,10 @@ class DeviceStaging {
   PlanCache& smallPlans_;
   PlanCache largePlans_;
   std::shared_ptr<StagingArea> area_;
-  std::optional<SymmetricWindow> large_;
-  std::atomic<StagingArea*> mappedArea_{nullptr};  // the same, for other threads
+  std::atomic<StagingArea*> usedArea_{nullptr};  // the same, for other threads
+  LateWindow large_;
+  bool hasLarge_ = false;
+  const decltype(Settings::onSpoilt) onSpoilt_;
 };
 
 }  // namespace fsdp

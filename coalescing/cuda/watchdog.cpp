@@ -153,7 +153,7 @@ void Watchdog::watch() {
     // Calls run one at a time, so any that is pending waits behind this.
     if (auto replay = graphs_.running()) oldest = std::move(replay);
     if (!oldest) {
-      if (failed) board_.acknowledge();
+      if (failed) acknowledge();
       continue;
     }
     if (!board_.failed()) {
@@ -172,9 +172,14 @@ void Watchdog::watch() {
   }
 }
 
+void Watchdog::acknowledge() {
+  hooks_.beforeRelease();
+  board_.acknowledge();
+}
+
 // Releasing our streams can release a peer's, which must have had its chance to end its process.
 void Watchdog::awaitAcknowledgements() {
-  board_.acknowledge();
+  acknowledge();
   const auto deadline = Clock::now() + kLongestHandshake;
   while (!board_.allAcknowledged() && Clock::now() < deadline) std::this_thread::sleep_for(1ms);
 }

@@ -23,6 +23,8 @@ class Watchdog {
     std::function<int(int rank)> numberOf;
     // Runs once every rank is marked, while the streams are still held. It may end the process.
     std::function<void(const std::string&)> failed;
+    // Runs after a failure, on every rank, before any rank's streams are released.
+    std::function<void()> beforeRelease;
     // Writes that let a stream through the waits of one batch.
     std::function<std::vector<MemoryOp>(uint32_t call, uint64_t fingerprint)> openGates;
   };
@@ -68,6 +70,7 @@ class Watchdog {
   std::string diagnose(const Watched& call, bool unbalanced);
   std::vector<std::string> notes() const;
   std::string findMismatch(const Watched& call, std::vector<int>& missing) const;
+  void acknowledge();
   void awaitAcknowledgements();
   void releaseStreams();
 

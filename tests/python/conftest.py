@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU and --device cuda"))
         if on_cuda and (mark := item.get_closest_marker("host_only")):
             item.add_marker(pytest.mark.skip(reason=mark.args[0]))
-    # The shared ranks are replaced when their size, hosts or variables change, so visit each world once.
+    # The shared ranks are replaced when their set-up changes, so visit each world once.
     items.sort(key=_world)
 
 

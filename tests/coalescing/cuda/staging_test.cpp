@@ -60,6 +60,79 @@ TEST_P(LargeStaging, IsMadeOnceForTheGroupsThatShareIt) {
 
 INSTANTIATE_TEST_SUITE_P(Simulated, LargeStaging, EveryGroup::from(2), EveryGroup::name);
 
+// Rank 0's host is needed before its peer's can reach the call.
+TEST(LargeStagingOfOneRank, ThatComesLateHoldsUpNoHost) {
+  Group group = withLargeStaging({2, Queues::PerStream, Form::CopyEngines});
+  group.settings.stagingPatience = std::chrono::milliseconds(10);
+  runOnDevices(group, [](DeviceRank& rank) {
+    rank.open();
+    std::vector<std::string> reasons;
+    for (int turn = 0; turn < 2; ++turn) {
+      Job& job = rank.prepare(plainCall(Collective::ReduceScatter, 2, turn));
+      if (rank.rank == 1) rank.barrier();
+      rank.submit(job, 0);
+      if (rank.rank == 0) rank.barrier();
+      rank.finish();
+      rank.expectResult(job, Route::Staged);
+      reasons.push_back(job.outcome.value_or(Outcome{}).fallbackReason);
+    }
+    const std::vector<std::string> expected{
+        "the staging for large calls could not be made: rank 1 had not reached the call yet", ""};
+    EXPECT_EQ(reasons, expected);
+  });
+}
+
+TEST(LargeStagingOfOneRank, ThatACaptureLackedIsNotUsedWhenOneRankCapturesAgain) {
+  runOnDevices(withLargeStaging({2, Queues::PerStream, Form::Kernel}), [](DeviceRank& rank) {
+    rank.open();
+    StreamHandle stream = rank.streams[0].get();
+    const Scenario scenario = plainCall(Collective::ReduceScatter, 2, 1);
+    Job* job = &rank.prepare(scenario);
+    Job& again = rank.prepare(scenario);
+    rank.memory.outOfMemory = rank.rank == 1;
+    auto graph = rank.device.capture(stream, [&] { rank.submit(*job, 0); });
+    rank.memory.outOfMemory = false;
+    EXPECT_EQ(rank.run(scenario).outcome.value_or(Outcome{}).fallbackReason, "");
+    if (rank.rank == 0)
+      graph = rank.device.capture(stream, [&] { rank.submit(*(job = &again), 0); });
+    graph(stream);
+    rank.finish();
+    rank.expectResult(*job, Route::Staged);
+  });
+}
+
+// The failed group's peers could write into the staging during the other's call.
+TEST(LargeStagingOfOneRank, ThatAFailedGroupUsedFailsTheOthersToo) {
+  Group group = withLargeStaging({2, Queues::PerStream, Form::CopyEngines});
+  group.fails = true;
+  runOnDevices(group, [](DeviceRank& rank) {
+    DeviceSettings settings = rank.group.settings;
+    settings.stagingArea = [area = std::make_shared<StagingArea>()] { return area; };
+    rank.open(rank.rendezvous, settings);
+    Rendezvous second = rank.rendezvous.among({0, 1});
+    const auto other =
+        DeviceChannel::open(second, rank.pool, rank.hostMemory, rank.device, settings);
+    const Scenario scenario = plainCall(Collective::AllGather, 2, 1);
+    rank.run(scenario);
+    const auto ofFirst =
+        std::exchange(rank.enqueue, std::bind_front(&DeviceChannel::enqueue, other.get()));
+    rank.run(scenario);
+    other->drain();
+    rank.barrier();
+
+    rank.enqueue = ofFirst;
+    rank.failureHandled.pass();
+    Job& stuck = rank.prepare(scenario);
+    if (rank.rank == 0) {
+      rank.submit(stuck, 0);
+      rank.channel->board().fail("the cause");
+      EXPECT_TRUE(stuck.streamMovedOn.awaitOnHost());
+    }
+    rank.barrier();
+    EXPECT_EQ(other->board().failure(), "a group that shares its staging has failed: the cause");
+  });
+}
+
 TEST(LargeStagingOfOneRank, ThatDoesNotFitLeavesCallsInTheSmallUntilItDoes) {
   runOnDevices(withLargeStaging({3, Queues::PerStream, Form::Kernel}), [](DeviceRank& rank) {
     rank.open();

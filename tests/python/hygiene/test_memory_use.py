@@ -28,6 +28,7 @@ def peak_bytes(rank):
 @on_ranks(2, fresh=True)
 def test_a_large_message_needs_only_the_staging(rank):
     check_group_works(rank)
+    fb.all_gather(rank.empty((2 * MIB,)), rank.empty((MIB,)))  # CUDA's staging comes with this
     full = rank.empty((2, 32 * MIB), torch.bfloat16).fill_(rank.index + 1)
     part = rank.empty((32 * MIB,)).zero_()
     before, peak = rank.memory(), peak_bytes(rank)

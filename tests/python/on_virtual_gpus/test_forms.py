@@ -97,3 +97,18 @@ def test_a_large_call_runs_where_its_staging_does_not_fit(rank):
     [(op, reason)] = ReduceScatter(rank, LARGE).check().fallbacks
     assert op == "reduce_scatter"
     assert_mentions(reason, "the staging for large calls could not be made", "out of memory")
+
+
+@pytest.mark.slow  # it waits out the 5 s, and the C++ tests cover a late rank
+@on_ranks(2)
+def test_two_groups_make_their_first_large_calls_in_opposite_orders(rank):
+    members = [rank.in_new_group(), rank.in_new_group()]
+    for member in members:
+        AllGather(member, SMALL).check()
+    for turn in range(2):
+        calls = [AllGather(member, LARGE, seed=turn) for member in members]
+        for work in [call.issue(async_op=True) for call in calls[:: 1 - 2 * rank.index]]:
+            work.wait()
+        for call in calls:
+            call.verify()
+    assert all(member.memory()["staging_bytes"] > 144 * MIB for member in members)

@@ -1,0 +1,105 @@
+#include "symm_mem/late_window.hpp"
+
+#include <array>
+#include <thread>
+
+namespace fsdp {
+
+// Written once by its owner, and then read by any rank.
+class LateWindow::Text {
+ public:
+  void post(const std::string& text) {
+    if (size_ == 0) size_ = text.copy(characters_.data(), characters_.size());
+  }
+  std::string read() const { return {characters_.data(), std::min(size_.load(), kRoom)}; }
+
+ private:
+  static constexpr size_t kRoom = 1536;
+
+  std::atomic<size_t> size_;
+  std::array<char, kRoom> characters_;
+};
+
+// What came of an attempt. The first rank to know sets it.
+struct LateWindow::Decision {
+  enum Kind : uint16_t { Open, Mapped, Late, Failed };
+  Kind kind;
+  uint16_t rank;
+};
+
+struct LateWindow::Entry {
+  Text handle;
+  Text failure;
+  std::atomic<bool> hasMappedAll;
+  std::array<std::atomic<Decision>, kAttempts> decisions;  // only rank 0's are used
+};
+
+LateWindow::LateWindow(Provider& hostMemory, Rendezvous& rendezvous)
+    : rendezvous_(rendezvous),
+      page_(hostMemory, rendezvous, sizeof(Entry)),
+      mappings_(rendezvous.size()) {}
+
+LateWindow::Entry& LateWindow::entryOf(int rank) const {
+  return *reinterpret_cast<Entry*>(page_.of(rank));
+}
+
+std::string LateWindow::attempt(int number, Provider& provider,
+                                const std::function<std::shared_ptr<const Window>()>& makeOwn,
+                                const std::function<bool()>& mayWait) {
+  const int self = rendezvous_.rank();
+  std::atomic<Decision>& decided = entryOf(0).decisions.at(number);
+  const auto propose = [&](Decision::Kind kind, int rank) {
+    Decision open{};
+    decided.compare_exchange_strong(open, {kind, static_cast<uint16_t>(rank)});
+  };
+  try {
+    if (!own_) own_ = makeOwn();
+    entryOf(self).handle.post(own_->handle);
+    // Once even if the attempt is over, so that the next need not wait for this rank.
+    do {
+      const auto late = makeProgress(provider);
+      if (late && mayWait()) {
+        std::this_thread::sleep_for(std::chrono::microseconds(200));
+      } else {
+        propose(late ? Decision::Late : Decision::Mapped, late.value_or(self));
+      }
+    } while (decided.load().kind == Decision::Open);
+  } catch (const Unavailable& error) {
+    entryOf(self).failure.post(error.what());
+    propose(Decision::Failed, self);
+  }
+  const Decision decision = decided;
+  if (decision.kind == Decision::Mapped) return {};
+  const std::string name = rendezvous_.nameOf(decision.rank);
+  if (decision.kind == Decision::Late) return name + " had not reached the call yet";
+  return concat("on ", name, ", ", entryOf(decision.rank).failure.read());
+}
+
+std::optional<int> LateWindow::makeProgress(Provider& provider) {
+  std::optional<int> absent;
+  for (int peer = 0; peer < rendezvous_.size(); ++peer) {
+    if (peer == rendezvous_.rank() || mappings_[peer]) continue;
+    const std::string handle = entryOf(peer).handle.read();
+    if (handle.empty()) {
+      absent = peer;
+    } else {
+      mappings_[peer] = provider.map(handle);
+    }
+  }
+  if (absent) return absent;
+  entryOf(rendezvous_.rank()).hasMappedAll = true;
+  for (int peer = 0; peer < rendezvous_.size(); ++peer) {
+    if (!entryOf(peer).hasMappedAll) return peer;
+  }
+  return std::nullopt;
+}
+
+size_t LateWindow::bytes() const {
+  size_t least = SIZE_MAX;
+  for (int rank = 0; rank < rendezvous_.size(); ++rank) {
+    least = std::min(least, mappingOf(rank).bytes());
+  }
+  return least;
+}
+
+}  // namespace fsdp
