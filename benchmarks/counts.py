@@ -40,7 +40,7 @@ def main() -> None:
         "--width",
         type=int,
         default=2048,
-        help="the model's is 4096, where three blocks on eight ranks take some 30 GiB of memory",
+        help="the model's is 4096, where three blocks on eight ranks need about 30 GiB of memory",
     )
     parser.add_argument("--blocks", type=int, default=3)
     parser.add_argument("--calls", action="store_true", help="list the driver calls by name")
@@ -63,9 +63,9 @@ def main() -> None:
         ranks.leave()
 
     size = counts[0].block_bytes / MIB
-    print(f"{flags.blocks} blocks of N = {size:.0f} MiB in bf16, reduced in fp32; nodes x GPUs.")
+    print(f"Blocks: {flags.blocks}, each N = {size:.0f} MiB of bf16, reduced in fp32.")
     print(f"The most on any rank. Of the collectives, {counts[0].pairs} have a layer beside them.")
-    print(f"{'':<52}" + "".join(f"{name:>14}" for name in columns))
+    print(f"{'Backend, nodes x GPUs':<52}" + "".join(f"{name:>14}" for name in columns))
     for title, (figure, form) in ROWS.items():
         cells = (form.format(max(map(figure, counts))) for counts in columns.values())
         print(f"{title:<52}" + "".join(f"{cell:>14}" for cell in cells))

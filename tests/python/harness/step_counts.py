@@ -144,16 +144,6 @@ def _small_call_operations(rank):
     return max(gather, operations(dist.reduce_scatter_tensor, shard, full))
 
 
-def _sm_bytes(counts, backend, nodes):
-    """Across nodes, our calls to NCCL are those between the nodes."""
-    is_rail = backend == "fsdp" and nodes > 1
-    return sum(
-        work.kernel_bytes["peer"]
-        for work in counts.streams.values()
-        if not (is_rail and any(name.startswith("nccl") for name in work.launches))
-    )
-
-
 @contextlib.contextmanager
 def releasing_memory():
     """Begins and ends with an empty cache. Models that the block made and dropped are gone."""
@@ -192,7 +182,9 @@ def _count_step(rank, backend, shapes, count, nodes):
     result.extra_bytes = traffic / count - result.block_bytes  # less the gradients
     pairs = list(should_overlap(range(count)))
     result.pairs, result.ordered = len(pairs), [p for p in pairs if recorder.are_ordered(*p)]
-    result.sm_bytes = _sm_bytes(step, backend, nodes) / count
+    result.sm_bytes = step.kernel_bytes["peer"] / count
+    if backend == "fsdp":  # less the rail's: a shard to each other node twice, and once in fp32
+        result.sm_bytes -= 4 * (nodes - 1) * result.block_bytes / rank.size
     result.calls_to_gather = recorder.most_calls("gather")
     result.calls_to_reduce = recorder.most_calls("reduction")
     result.peak_memory = max(warm_up.peak_memory, step.peak_memory)
