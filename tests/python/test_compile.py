@@ -199,7 +199,7 @@ def test_the_other_functions_break_the_graph_and_still_work(rank):
         fb.all_gather(full, shard * 2, group=group)
         return full + 1, fb.report(group)
 
-    expected, member = rank.common((8,)), rank.in_new_group()
+    expected, member = rank.common((8,)), rank.in_new_group(small_call_size=0)
     shard = rank.place(expected.chunk(2)[rank.index])
     full, report = compiled(gather, "eager", fullgraph=False)(shard, member.group)
     assert_same(full, expected * 2 + 1)

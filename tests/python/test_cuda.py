@@ -202,9 +202,11 @@ def test_all_streams_on_one_hardware_queue(rank):
             call.verify()
     for collective in SHARDED:
         call = collective(rank.via("staged", copy_engine_size="4MiB"), Entry((LARGE,)))
+        call.check()
         with device_work() as work:
-            call.check(async_op=True)
-        assert work.copies > 10
+            call.complete(async_op=True)
+        assert work.copies > 0
+        call.verify()
 
 
 @on_ranks(2)

@@ -117,7 +117,7 @@ def test_buffers_from_the_groups_allocator_make_both_calls_direct(rank, options)
     if rank.on_cuda:
         fb.empty(2**22, device=rank.device)  # grows the pool before the first use maps it
     recipe = Recipe(allocate_from_group=True)
-    member = rank.in_new_group(**options)
+    member = rank.in_new_group(small_call_size=0, **options)
     model = recipe.wrapped_model(member)
     with member.record() as activity:
         losses = recipe.train(member, model)

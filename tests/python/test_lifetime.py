@@ -27,6 +27,7 @@ def check_everything(rank, paths=OUR_PATHS):
 
 def resources():
     gc.collect()
+    torch.cuda.empty_cache()  # it has blocks for each stream that a group has used
     time.sleep(0.15 if VIRTUAL else 0)  # until the threads of idle streams have ended
     mappings = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     return {

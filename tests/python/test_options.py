@@ -24,8 +24,13 @@ def variables(**options):
 
 
 def staging_of(rank):
+    """On CUDA, that of large calls, beside which small ones have their own."""
     ReduceScatter(rank, Entry((100,))).check()
-    return rank.memory()["staging_bytes"]
+    if not rank.on_cuda:
+        return rank.memory()["staging_bytes"]
+    small = rank.memory()["staging_bytes"]
+    ReduceScatter(rank, Entry((MIB,))).check()
+    return rank.memory()["staging_bytes"] - small
 
 
 @on_ranks(1)
@@ -65,6 +70,8 @@ def test_verify_is_a_count_or_a_switch(rank):
 @on_ranks(1)
 def test_a_wrong_value_names_its_option_or_variable(rank):
     wrong = {
+        "small_call_size": ["lots", MIB + 1],
+        "copy_engine_size": ["lots", -1],
         "staging_size": ["lots", "", "-1", "64 parsecs", 64 * KIB - 1, 0, "99999999999999999999G"],
         "pool_limit": ["4GiB!", -1],
         "sm_limit": [0, 129, "many"],
@@ -149,11 +156,12 @@ def test_a_harmless_combination_works(rank, options):
 @on_ranks(2, fresh=True)
 def test_defaults(rank):
     assert rank.memory()["staging_bytes"] == 0  # until the first use
-    assert staging_of(rank) == (64 * MIB if rank.on_cuda else 2 * MIB)
+    assert staging_of(rank) == (144 * MIB if rank.on_cuda else 2 * MIB)
     assert rank.memory()["pool_limit_bytes"] == 4 * GIB
     options = fb.Options()
     assert (options.sm_limit, options.strict, options.path) == (16, False, "auto")
     assert (options.attach, options.verify) == (True, 0)
+    assert (options.small_call_size, options.copy_engine_size) == (64 * KIB, None)
 
 
 @on_ranks(2)
@@ -180,6 +188,7 @@ def test_a_staging_size_that_is_no_round_number(rank):
 @on_ranks(2, fresh=True)
 def test_ranks_must_agree_on_their_options(rank):
     others = {"staging_size": MIB, "pool_limit": MIB, "sm_limit": 1, "path": "stock"}
+    others |= {"small_call_size": 0, "copy_engine_size": 0}
     for name, value in (others | {"strict": True, "attach": False, "verify": 3}).items():
         with pytest.raises(ValueError, match=f"{name} differs"):
             rank.in_new_group(**{name: value if rank.index == 1 else None})
