@@ -61,9 +61,7 @@ def random_call(rank, seed):
         entries = [Entry(entry.shape, entries[0].dtype, offsets=entry.offsets) for entry in entries]
         call = AllReduce(rank, *entries, op=op, seed=seed, maker=makers[0])
     is_empty = not any(math.prod(entry.shape) for entry in entries)
-    # On CUDA, a small call goes in packets whatever its memory.
-    is_open = is_empty or len(paths) > 1 or (rank.on_cuda and memory == "symmetric")
-    return call, "either" if is_open else paths[0], entries
+    return call, "either" if is_empty or len(paths) > 1 else paths[0], entries
 
 
 def check_random_calls(rank, seeds):

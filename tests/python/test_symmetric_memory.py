@@ -91,7 +91,7 @@ NARROWING = Entry((999,), torch.float32, torch.bfloat16)
 WIDENING = Entry((999,), torch.bfloat16, torch.float32)
 
 
-@on_ranks(3)
+@on_ranks(3, options={"small_call_size": 0})
 @pytest.mark.parametrize(
     ("collective", "entry", "direct_if"),
     [
@@ -120,7 +120,7 @@ def test_one_ordinary_tensor_anywhere_makes_the_call_staged(rank, collective):
         call.check("staged")
 
 
-@on_ranks(3)
+@on_ranks(3, options={"small_call_size": 0})
 def test_a_gather_is_staged_if_ranks_differ_in_which_side_is_symmetric(rank):
     makers = [rank, rank]
     makers[rank.index % 2] = rank.via("direct")

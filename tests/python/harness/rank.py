@@ -86,7 +86,6 @@ class Rank:
         """This rank on another path. Only "stock" is forced: the tensors decide the others."""
         if path == "stock":
             options["path"] = "stock"
-        options = self._options_for(path) | options
         group = self.process.cached_group("fsdp", **options) if options else self.group
         return replace(self, group=group, path="stock" if self.why_stock else path)
 
@@ -98,12 +97,7 @@ class Rank:
         return replace(self, group=group, members=tuple(members))
 
     def in_new_group(self, **options):
-        return self.within(self.process.temporary_group(**self._options_for(self.path) | options))
-
-    def _options_for(self, path):
-        """As `marks.NO_PACKETS`, for a test that changes to the direct path midway."""
-        has_packets = path == "direct" and self.on_cuda and fb.Options().small_call_size > 0
-        return {"small_call_size": 0} if has_packets else {}
+        return self.within(self.process.temporary_group(**options))
 
     def path_of(self, op):
         on_host = op in ("all_reduce", "all_to_all") and not self.on_cuda
@@ -154,6 +148,11 @@ class Rank:
         activity.add(fb.report(self.group), +1)
         activity.calls, activity.fallbacks = +activity.calls, +activity.fallbacks
 
+    def _fit_packets(self, activity, op):
+        """Then they are staged in any memory. Tests of the direct path itself turn packets off."""
+        limit = backend_of(self.group).options.small_call_size if self.on_cuda else 0
+        return limit > 0 and activity.bytes[op] <= limit * activity.calls[op, "staged"]
+
     @contextlib.contextmanager
     def expect(self, *, path=None, **calls):
         """Asserts that the block makes exactly these calls, each on the right path.
@@ -170,6 +169,8 @@ class Rank:
         seen = Counter()
         for (op, taken), count in activity.calls.items():
             either = path == "either" and taken in ("staged", "direct")
+            if taken == "staged" and rank.path == "direct" and self._fit_packets(activity, op):
+                taken = "direct"
             seen[op, "either" if either else taken] += count
         assert seen == Counter(expected), f"expected calls {expected}, reported {dict(seen)}"
         if self.why_stock and backend_of(self.group).options.path != "stock":
