@@ -91,7 +91,7 @@ at::Tensor differences(const at::Tensor& ours, const ReferenceSum& sum, at::Scal
     const double perRounding = travelling.least * (1 + std::abs(sum.scale));
     slack += (sum.magnitude * travelling.epsilon + perRounding) * (sum.nodes.count + 1);
     largest = std::min(largest, travelling.largest);
-    if (sum.nodes.narrowed && ours.scalar_type() == at::kFloat) {
+    if (sum.nodes.narrowed && (ours.scalar_type() == at::kFloat || ours.itemsize() == 1)) {
       // Stochastic rounding moves a node's sum by less than a unit in the last place, once.
       const Format narrow = formatOf(at::kBFloat16);
       slack += sum.magnitude * narrow.epsilon +

@@ -94,13 +94,19 @@ void PeerMappings::serve() {
 }
 
 void PeerMappings::unmapReleased() {
-  std::vector<Entry> released;  // outlives the lock
-  const std::lock_guard lock(mutex_);
+  std::vector<Entry> released;
+  std::unique_lock lock(mutex_);
   for (Entry& entry : std::exchange(entries_, {})) {
     const bool isReleased = board_.releasesOf(entry.peer).serials.at(entry.number) >= entry.serial;
     (isReleased ? released : entries_).push_back(std::move(entry));
   }
   if (!released.empty()) changed_ = true;
+  lock.unlock();
+  // A call that is still enqueued holds its windows, but its thread must not be the one to unmap.
+  const auto isHeld = [](const Entry& entry) { return entry.mapping.use_count() > 1; };
+  while (!stopping_ && std::ranges::any_of(released, isHeld)) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
 }
 
 }  // namespace fsdp

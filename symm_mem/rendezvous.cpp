@@ -81,6 +81,25 @@ std::string Rendezvous::decide(const std::function<std::string()>& attempt, cons
   return answer.substr(1);
 }
 
+bool Rendezvous::tryToMeet(std::chrono::milliseconds patience) {
+  const uint64_t exchange = exchanges_++;
+  const std::string decisionKey = keyOf(exchange, 0);
+  const auto deadline = Clock::now() + patience;
+  if (rank_ != 0) store_->set(keyOf(exchange, rank_), "here");
+  int awaited = rank_ == 0 ? 1 : 0;
+  std::optional<std::string> decision;
+  const auto isDecided = [&] {
+    while (rank_ == 0 && awaited < size_ && store_->find(keyOf(exchange, awaited))) ++awaited;
+    const bool allCame = awaited == size_;
+    decision = allCame || Clock::now() >= deadline
+                   ? store_->setIfAbsent(decisionKey, allCame ? "met" : "late")
+                   : store_->find(decisionKey);
+    return decision.has_value();
+  };
+  await(isDecided, [&] { return nameOf(awaited); });
+  return decision == "met";
+}
+
 // Rank 0's own key says whom it waits for, so that the others can name them too.
 std::string Rendezvous::answerAll(uint64_t exchange, const std::string& own, const Judge& judge) {
   std::string published;

@@ -74,6 +74,10 @@ class Rendezvous {
   using Judge = std::function<std::vector<std::string>(const std::vector<std::string>& values)>;
   std::string decide(const std::function<std::string()>& attempt, const Judge& judge = {});
 
+  // A barrier that a rank may give up after `patience`, and then all do, whenever they come.
+  // Returns whether they met. Its traffic is linear.
+  bool tryToMeet(std::chrono::milliseconds patience);
+
  private:
   std::string keyOf(uint64_t exchange, int rank) const;
   std::vector<std::string> collect(

@@ -47,6 +47,8 @@ class Provider {
 
   // At least `bytes` of zeros.
   virtual Window allocate(size_t bytes) = 0;
+  // The same with any contents, so that it need not wait for a device.
+  virtual Window allocateAsIs(size_t bytes) { return allocate(bytes); }
   // Shares the whole allocation that starts at `data`, which stays its owner's to unmap.
   virtual Window adopt(std::byte* /*data*/) { throw Unavailable("the memory cannot be shared"); }
   virtual std::unique_ptr<Mapping> map(const std::string& handle) = 0;

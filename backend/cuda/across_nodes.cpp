@@ -1,6 +1,8 @@
 // What the CUDA engine adds for a group that spans nodes.
 #include <c10/util/ScopeExit.h>
 
+#include <bit>
+
 #include "backend/cuda/engine.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/nccl_rail.hpp"
@@ -29,14 +31,19 @@ void CudaEngine::requireNoFabric() const {
 }
 
 void CudaEngine::prepareFor(const Request& request) {
-  if (!channel_ || network_ || whyNotAcrossNodes(request) ||
+  if (!channel_ || network_ || whyNotOnTwoLevels(request) ||
       hasStockSize(request, group_.settings) || isBeingCaptured()) {
     return;
   }
+  // Each attempt may wait, so they thin out.
+  if (!std::has_single_bit(++callsWithoutRail_)) return;
   // A peer whose call is small would never come.
   const Description description =
       turnOf(request, group_.size, /*sizedForStock=*/false, c10d::kUnsetTimeout).describe();
   check_.holdOurs(description.text);
+  // A peer may be waiting for this host. Unless the user insists, NCCL then takes the call.
+  const bool insists = group_.settings.strict || group_.settings.path == PathChoice::Network;
+  if (!insists && !rendezvous_.tryToMeet(DeviceSettings{}.stagingPatience)) return;
   check_.drain();
   group_.health->throwIfFailed();
 
@@ -80,6 +87,12 @@ std::string CudaEngine::testNetwork() {
 }
 
 std::optional<std::string> CudaEngine::whyNotAcrossNodes(const Request& request) {
+  if (auto reason = whyNotOnTwoLevels(request)) return reason;
+  if (network_ || hasStockSize(request, group_.settings)) return std::nullopt;
+  return "the rails are not made yet, as a rank was late for the group's first large call";
+}
+
+std::optional<std::string> CudaEngine::whyNotOnTwoLevels(const Request& request) {
   // NCCL's MIN and MAX drop NaN, and it lacks some integer types. The stock path makes up for that.
   const auto holdsIntegers = [](const Item& item) {
     return at::isIntegralType(item.shard.scalar_type(), /*includeBool=*/true);
@@ -94,7 +107,13 @@ std::optional<std::string> CudaEngine::whyNotAcrossNodes(const Request& request)
   }
   const size_t least =
       std::min(kLeastNetworkBytes, channel().stagingLimit() / kLeastCallsInStaging);
-  return std::cmp_less(fullBytesOf(request), least) ? std::optional<std::string>("") : std::nullopt;
+  // As NCCL would get them: every rank's slice padded to the longest.
+  uint64_t bytes = 0;
+  for (const Item& item : request.items) {
+    bytes += layoutOf(item, request.collective, group_.size).longestSlice() * group_.size *
+             at::elementSize(request.agreedTypeOf(item));
+  }
+  return bytes < least ? std::optional<std::string>("") : std::nullopt;
 }
 
 // One comparison covers the calls of both paths, so ranks that disagree on a size still meet.

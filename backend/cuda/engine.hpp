@@ -65,6 +65,7 @@ class CudaEngine final : public Engine {
   std::optional<std::string> whyNotNow() override;
   std::optional<std::string> whyNotThis(const Request& request) override;
   std::optional<std::string> whyNotAcrossNodes(const Request& request);
+  std::optional<std::string> whyNotOnTwoLevels(const Request& request);
   std::optional<std::string> whyNotByCopyEngines(const Request& request);
   void checkSplits(const Splits& splits) override;
   void checkOnDevice(const std::string& description) override;
@@ -94,6 +95,7 @@ class CudaEngine final : public Engine {
   std::atomic<bool> opensRail_{false};
   std::shared_ptr<NcclRail> rail_;
   std::shared_ptr<DeviceNetwork> network_;
+  uint64_t callsWithoutRail_ = 0;
 
   std::once_flag abortsNccl_;
   std::future<void> ncclAborted_;

@@ -121,7 +121,15 @@ void DeviceChannel::enqueueEagerly(const Launch& launch, StreamHandle stream,
   if (launch.form == Form::Kernel && launch.offer.now != 0) {
     arguments.routeWord = routeWords_.get() + routeWordsUsed_++ % kRouteWords;
   }
-  auto finished = [known, word = arguments.routeWord, report = std::move(report)] {
+  // A peer may release its window without making the call, and a failure would then let our copies
+  // through.
+  std::vector<std::shared_ptr<const Mapping>> windows;
+  for (const PeerPools::Pairing* pairing : launch.pairings) {
+    if (pairing == nullptr) continue;
+    for (const auto& window : pairing->peerWindows) windows.push_back(window.lock());
+  }
+  auto finished = [known, word = arguments.routeWord, windows = std::move(windows),
+                   report = std::move(report)] {
     report(word != nullptr ? static_cast<Route>(*word) : known);
   };
 

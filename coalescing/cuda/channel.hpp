@@ -142,7 +142,7 @@ class DeviceChannel : public Channel {
   DeviceStaging deviceStaging_;
   uint64_t callsWithoutLargeStaging_ = 0;
   std::string whyNoLargeStaging_;
-  bool capturesLackLargeStaging_ = false;
+  bool hasTriedInCapture_ = false;
   std::array<std::string, kFormCount> whyDisabled_;
   PlanCache ownPlans_{{.rank = 0, .size = 1, .stagingBytes = 0}};
   uint64_t routeWordsUsed_ = 0;

@@ -32,18 +32,13 @@ DeviceChannel::Launch DeviceChannel::prepare(const Call& call, StreamHandle stre
                                              const std::shared_ptr<const Plan>& partOf) {
   Launch wanted = choose(call, capture != 0, /*withLargeStaging=*/true);
   enforcePolicy(wanted);
-  // A rank may capture a graph again on its own, and must then match the ones that peers replay.
-  const bool mayHave = capture == 0 || !capturesLackLargeStaging_;
-  if (!wanted.usesLargeStaging() || (mayHave && deviceStaging_.hasLarge())) return wanted;
+  const bool captured = capture != 0;
+  if (!wanted.usesLargeStaging() || deviceStaging_.hasLarge(captured)) return wanted;
 
-  if (mayHave) {
-    growStaging(partOf ? partOf : wanted.plan, partOf ? partOf->fingerprint : wanted.fingerprint(),
-                stream, capture);
-  }
-  const bool has = mayHave && deviceStaging_.hasLarge();
-  Launch launch = choose(call, capture != 0, has);
-  if (has) return launch;
-  capturesLackLargeStaging_ |= capture != 0;
+  growStaging(partOf ? partOf : wanted.plan, partOf ? partOf->fingerprint : wanted.fingerprint(),
+              stream, capture);
+  Launch launch = choose(call, captured, deviceStaging_.hasLarge(captured));
+  if (deviceStaging_.hasLarge(captured)) return launch;
   if (policy_ == RoutePolicy::NoFallback) {
     throw CallRejected(
         concat(titleOf(*launch.plan),
@@ -132,6 +127,8 @@ void DeviceChannel::growStaging(const std::shared_ptr<const Plan>& plan, uint64_
                                 StreamHandle stream, uint64_t capture) {
   // Memory may come free, and peers may catch up. But each attempt may wait, so they thin out.
   if (capture == 0 && !std::has_single_bit(++callsWithoutLargeStaging_)) return;
+  // A rank may capture a graph again on its own, and must then match the ones that peers replay.
+  if (capture != 0 && std::exchange(hasTriedInCapture_, true)) return;
   const int attempt =
       capture != 0 ? LateWindow::kAttempts - 1 : std::countr_zero(callsWithoutLargeStaging_);
   // A graph would keep the small staging for good, and `strict` would refuse it.
@@ -148,8 +145,9 @@ void DeviceChannel::growStaging(const std::shared_ptr<const Plan>& plan, uint64_
     return Clock::now() < deadline;
   };
   const auto grow = [&] {
-    const std::string whyNot = deviceStaging_.mapLarge(
-        attempt, settings_.stagingArea(), device_, provider_, settings_.onStagingGrown, mayWait);
+    const std::string whyNot =
+        deviceStaging_.mapLarge(attempt, capture != 0, settings_.stagingArea(), device_, provider_,
+                                settings_.onStagingGrown, mayWait);
     if (!whyNot.empty())
       whyNoLargeStaging_ = "the staging for large calls could not be made: " + whyNot;
   };

@@ -21,7 +21,8 @@ void DeviceChannel::enqueueInParts(const Call& announcement, StreamHandle stream
 
 void DeviceChannel::addPart(const Call& call, StreamHandle stream) {
   const auto current = device_.makeCurrent();
-  const Launch launch = choose(call, /*captured=*/false, deviceStaging_.hasLarge());
+  const Launch launch =
+      choose(call, /*captured=*/false, deviceStaging_.hasLarge(/*captured=*/false));
   KernelArguments arguments = argumentsFor(launch, /*replayed=*/false);
   enqueueBatches(launch, arguments, stream);
 }

@@ -68,15 +68,15 @@ PlanCache& DeviceStaging::plans(StagingKind kind) {
   return kind == StagingKind::Large ? largePlans_ : smallPlans_;
 }
 
-std::string DeviceStaging::mapLarge(int attempt, const std::shared_ptr<StagingArea>& area,
-                                    Device& device, Provider& provider,
-                                    const std::function<void(size_t)>& onGrown,
+std::string DeviceStaging::mapLarge(int attempt, bool captured,
+                                    const std::shared_ptr<StagingArea>& area, Device& device,
+                                    Provider& provider, const std::function<void(size_t)>& onGrown,
                                     const std::function<bool()>& mayWait) {
   Topology topology = largePlans_.topology();
   const auto useArea = [&] {
     if (const std::lock_guard lock(area->mutex_); !area->window_) {
       area->order_.emplace(device);
-      area->window_ = std::make_shared<const Window>(provider.allocate(topology.stagingBytes));
+      area->window_ = std::make_shared<const Window>(provider.allocateAsIs(topology.stagingBytes));
       onGrown(topology.stagingBytes);
     } else {
       area->latestUser_ = nullptr;  // which may have had this address
@@ -93,7 +93,7 @@ std::string DeviceStaging::mapLarge(int attempt, const std::shared_ptr<StagingAr
   // Another group may have made some rank's area, and with less.
   topology.stagingBytes = std::min(topology.stagingBytes, large_.bytes());
   largePlans_ = PlanCache(topology);
-  hasLarge_ = true;
+  hasLarge_[captured] = true;
   return {};
 }
 
@@ -134,8 +134,9 @@ void DeviceStaging::locate(StagingKind kind, const CallShape& shape,
   if (kind != StagingKind::Packets) {
     for (int rank = 0; rank < topology_.size; ++rank) {
       // A gather of paired buffers has the large staging's plan, but does not need its memory.
-      arguments.staging[rank] =
-          kind == StagingKind::Large && hasLarge_ ? large_.of(rank) : small_[rank];
+      arguments.staging[rank] = kind == StagingKind::Large && (hasLarge_[0] || hasLarge_[1])
+                                    ? large_.of(rank)
+                                    : small_[rank];
     }
     return;
   }

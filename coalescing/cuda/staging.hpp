@@ -59,13 +59,15 @@ class DeviceStaging {
   // These three are the same on all ranks.
   bool fitsPackets(const CallShape& shape) const;
   bool wantsLarge(const CallShape& shape) const;
-  bool hasLarge() const { return hasLarge_; }
+  // Ranks need not capture at one point among their eager calls, so each kind has its own answer.
+  bool hasLarge(bool captured) const { return hasLarge_[captured]; }
   PlanCache& plans(StagingKind kind);
 
   // See LateWindow::attempt. It keeps the first `area` that has or gets memory, and tells `onGrown`
   // the bytes if it had to allocate them.
-  std::string mapLarge(int attempt, const std::shared_ptr<StagingArea>& area, Device& device,
-                       Provider& provider, const std::function<void(size_t)>& onGrown,
+  std::string mapLarge(int attempt, bool captured, const std::shared_ptr<StagingArea>& area,
+                       Device& device, Provider& provider,
+                       const std::function<void(size_t)>& onGrown,
                        const std::function<bool()>& mayWait);
   // Runs `enqueue` so that its work has the large staging to itself.
   void withLarge(StreamHandle stream, uint64_t capture, const std::function<void()>& enqueue);
@@ -89,7 +91,7 @@ class DeviceStaging {
   std::shared_ptr<StagingArea> area_;
   std::atomic<StagingArea*> usedArea_{nullptr};  // the same, for other threads
   LateWindow large_;
-  bool hasLarge_ = false;
+  std::array<bool, 2> hasLarge_{};  // by `captured`
   const decltype(Settings::onSpoilt) onSpoilt_;
 };
 

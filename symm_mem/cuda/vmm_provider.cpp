@@ -50,11 +50,16 @@ Descriptor VmmProvider::create(size_t bytes) {
 }
 
 Window VmmProvider::allocate(size_t bytes) {
+  Window window = allocateAsIs(bytes);
+  // Before any peer can signal into it.
+  driver_.zero(window.memory->data(), window.memory->bytes());
+  return window;
+}
+
+Window VmmProvider::allocateAsIs(size_t bytes) {
   bytes = roundUp(bytes, driver_.granularity());
   Descriptor memory = create(bytes);
   auto mapping = std::make_unique<DeviceMapping>(driver_, memory, bytes);
-  // Before any peer can signal into it.
-  driver_.zero(mapping->data(), bytes);
   std::string handle = joinFields(
       {kName, mapping->offer(std::move(memory)), std::to_string(bytes), driver_.describe()});
   return {std::move(mapping), std::move(handle)};

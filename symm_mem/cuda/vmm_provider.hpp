@@ -16,6 +16,7 @@ class VmmProvider : public Provider {
       : driver_(driver), makeRoom_(std::move(makeRoom)) {}
 
   Window allocate(size_t bytes) override;
+  Window allocateAsIs(size_t bytes) override;
   Window adopt(std::byte* data) override;
   std::unique_ptr<Mapping> map(const std::string& handle) override;
   std::unique_ptr<Fence> fence() override { return driver_.fence(); }

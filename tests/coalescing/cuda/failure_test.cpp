@@ -205,6 +205,28 @@ TEST(DeviceFailure, RanksPassDifferentRegisteredBuffers) {
       {Form::CopyEngines});
 }
 
+// The release of the streams lets the others' copies read that rank's window.
+TEST(DeviceFailure, ARankFreesItsRegisteredBufferAndNeverCalls) {
+  runFailing(
+      [](DeviceRank& rank) {
+        constexpr uint64_t kScalars = 3000;
+        Job& job = rank.prepare(
+            Scenario(Collective::AllGather, kRanks).add(Scalar::F32, Scalar::F32, kScalars));
+        std::byte* full = job.call.buffers[1] =
+            rank.pool.allocate(kScalars * sizeof(float), SIZE_MAX);
+        rank.pairFullTensors(job);
+        const auto jobs = callWithoutTheOddRank(rank, job);
+        if (rank.rank == kOddRank) {
+          rank.pool.free(full);
+          rank.pool.releaseIdle(Pool::Await::Device);
+        }
+        rank.barrier();
+        rank.patience.timeout = std::chrono::milliseconds(10);
+        expectFailure(rank, jobs, "waiting for rank 2");
+      },
+      {Form::CopyEngines});
+}
+
 TEST(DeviceFailure, OneRankPassesAnUnregisteredBuffer) {
   runFailing(
       [](DeviceRank& rank) {

@@ -101,6 +101,26 @@ TEST(LargeStagingOfOneRank, ThatACaptureLackedIsNotUsedWhenOneRankCapturesAgain)
   });
 }
 
+// Rank 1 gives up on the staging for its eager call, and then both ranks get it for a capture.
+TEST(LargeStagingOfOneRank, ThatACaptureHasMadeIsNotUsedByAnEagerCallThatAPeerRanWithout) {
+  Group group = withLargeStaging({2, Queues::PerStream, Form::Kernel});
+  group.settings.stagingPatience = std::chrono::milliseconds(10);
+  runOnDevices(group, [](DeviceRank& rank) {
+    rank.open();
+    Job& eager = rank.prepare(plainCall(Collective::ReduceScatter, 2, 1));
+    Job& captured = rank.prepare(plainCall(Collective::AllGather, 2, 2));
+    StreamHandle stream = rank.streams[0].get();
+    if (rank.rank == 1) rank.submit(eager, 1);
+    rank.barrier();
+    const auto graph = rank.device.capture(stream, [&] { rank.submit(captured, 0); });
+    if (rank.rank == 0) rank.submit(eager, 1);
+    graph(stream);
+    rank.finish();
+    for (const Job* job : {&eager, &captured}) rank.expectResult(*job, Route::Staged);
+    EXPECT_NE(eager.outcome.value_or(Outcome{}).fallbackReason, "");
+  });
+}
+
 // The failed group's peers could write into the staging during the other's call.
 TEST(LargeStagingOfOneRank, ThatAFailedGroupUsedFailsTheOthersToo) {
   Group group = withLargeStaging({2, Queues::PerStream, Form::CopyEngines});

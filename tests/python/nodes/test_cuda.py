@@ -96,8 +96,27 @@ def test_small_calls_go_to_nccl_by_choice_and_keep_our_arithmetic(rank):
 
         # The limit, and both paths in turn.
         for collective in SHARDED:
-            collective(small, Entry((2**20 - 1,))).check()
+            collective(small, Entry((2**20 - 4,))).check()
             collective(member, Entry((2**20,))).check()
+        ReduceScatter(member, Entry((1, 2**18))).check()  # NCCL would get it padded to four rows
+
+
+@pytest.mark.slow  # it waits out the 5 s
+@on_ranks(4, seconds=300)
+def test_a_first_large_call_does_not_wait_for_a_host_that_waits_for_it(rank):
+    with on_two_nodes(rank, path="auto") as member:
+        first = AllGather(replace(member, path="stock"), Entry((2**20,)))
+        with first.rank.expect(all_gather=1) as activity:
+            if rank.index == 3:
+                rank.process.wait_for("issued", 0)
+            work = first.issue(async_op=True)
+            rank.process.signal("issued")
+            work.wait()
+        first.verify()
+        [(_, reason)] = activity.fallbacks
+        assert_mentions(reason, "a rank was late")
+        rank.process.meet("again")
+        assert not AllGather(member, Entry((2**20,))).check().fallbacks
 
 
 @on_ranks(4, seconds=300)
