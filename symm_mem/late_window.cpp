@@ -22,9 +22,9 @@ class LateWindow::Text {
 
 // What came of an attempt. The first rank to know sets it.
 struct LateWindow::Decision {
-  enum Kind : uint16_t { Open, Mapped, Late, Failed };
+  enum Kind : uint8_t { Open, Mapped, Late, Failed };
   Kind kind;
-  uint16_t rank;
+  uint8_t rank;  // a node has at most 64
 };
 
 struct LateWindow::Entry {
@@ -50,7 +50,7 @@ std::string LateWindow::attempt(int number, Provider& provider,
   std::atomic<Decision>& decided = entryOf(0).decisions.at(number);
   const auto propose = [&](Decision::Kind kind, int rank) {
     Decision open{};
-    decided.compare_exchange_strong(open, {kind, static_cast<uint16_t>(rank)});
+    decided.compare_exchange_strong(open, {kind, static_cast<uint8_t>(rank)});
   };
   try {
     if (!own_) own_ = makeOwn();

@@ -66,7 +66,7 @@ struct OnCacheMiss final : c10::FreeMemoryCallback {
 };
 
 // As the library loads, since torch reads its registry without a lock.
-// NOLINTNEXTLINE(cert-err58-cpp)
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 const c10::RegistererFreeCudaMemoryCallbacksRegistry kOnCacheMiss(
     "fsdp_backend", c10::FreeCudaMemoryCallbacksRegistry(),
     c10::RegistererFreeCudaMemoryCallbacksRegistry::DefaultCreator<OnCacheMiss>);

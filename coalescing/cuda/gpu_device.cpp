@@ -88,8 +88,7 @@ void copyContiguous(std::span<const DeviceCopy> batch, CUstream stream) {
 
 void copyPitched(std::span<const DeviceCopy> batch, CUstream stream) {
   const auto operand = [](const std::byte* data, size_t pitch) {
-    CUmemcpy3DOperand result{};
-    result.type = CU_MEMCPY_OPERAND_TYPE_POINTER;
+    CUmemcpy3DOperand result{CU_MEMCPY_OPERAND_TYPE_POINTER, {}};
     result.op.ptr.ptr = devicePointer(data);
     result.op.ptr.rowLength = pitch;
     return result;

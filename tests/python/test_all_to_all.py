@@ -64,7 +64,8 @@ def test_strided_tensors_stand_for_their_logical_order(rank, listed):
     call.inputs = [rank.empty(x.shape[::-1]).t().copy_(x) for x in call.inputs]
     wide = [rank.empty((len(x), 12)).zero_() for x in call.outputs]
     call.outputs = [x[:, ::2] for x in wide]
-    activity = call.check(async_op=listed, path="staged")
+    # An asynchronous call takes its copy of a symmetric input from the pool.
+    activity = call.check(async_op=listed, path=None if listed else "staged")
     assert activity.copied_bytes == sum(x.nbytes for x in call.inputs + call.outputs)
     assert not any(x[:, 1::2].any() for x in wide)
 

@@ -69,7 +69,13 @@ def run_on_two_ranks(folder, device_type, source):
     return run_python(script)
 
 
-@pytest.mark.both_devices
+@pytest.mark.parametrize(
+    "device_type",
+    [
+        pytest.param("cuda", marks=pytest.mark.cuda_only),
+        pytest.param("cpu", marks=pytest.mark.slow),
+    ],
+)
 def test_every_part_runs_and_the_sweep_has_a_row_for_every_combination(device_type, tmp_path):
     # Three ranks, so that the size has to be rounded and the block's shards are uneven.
     parts = [part for part in PARTS if part != "thresholds" or not gives_times(device_type)]

@@ -23,6 +23,7 @@ def test_nodes_prints_a_checked_row_with_the_bytes_sent(launcher):
     assert float(row[-3]) == pytest.approx(0.5, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.host_only("which modes it runs on CUDA depends on the number of GPUs")
 def test_activations_prints_every_mode():
     flags = "--device cpu --ranks 2 --layers 2 --batch 2 --steps 1"

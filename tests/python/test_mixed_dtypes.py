@@ -71,8 +71,9 @@ def test_a_dtype_without_a_kernel_travels_as_its_outputs(rank):
 def test_across_nodes(rank):
     with on_two_nodes(rank, staging_size=SMALL_STAGING) as member:
         MixedCall(member, ASSORTED[:-1]).check()
-    with on_two_nodes(rank, path="auto") as member:  # which leaves so small a call to NCCL
-        MixedCall(replace(member, path="stock"), ASSORTED[:-1]).check()
+    if rank.on_cuda:
+        with on_two_nodes(rank, path="auto") as member:  # which leaves so small a call to NCCL
+            MixedCall(replace(member, path="stock"), ASSORTED[:-1]).check()
 
 
 @on_ranks(2, paths=OUR_PATHS)

@@ -127,6 +127,7 @@ class NodeMember {
 void runOnNodes(const Hosts& hosts, const std::function<void(NodeMember&)>& body,
                 const Options& options = {}) {
   std::vector<std::future<void>> groups;
+  groups.reserve(options.modes.size());
   for (const Queues queues : options.modes) {
     groups.push_back(std::async(std::launch::async, [&, queues] {
       // On one queue nothing can end a stream's wait, and the engine uses kernels there.

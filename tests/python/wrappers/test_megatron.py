@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import fsdp_backend as fb
 from harness import each, on_ranks
 from harness.data import assert_same
+from harness.marks import NO_PACKETS
 from harness.processes import describe
 from wrappers import toy
 from wrappers.test_nccl import allocator_on_nccl, with_nccl_windows
@@ -93,7 +94,7 @@ def test_first_version_in_mixed_precision_has_nccls_bits(rank):
 
 @toy.needs("megatron")
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="Core 0.16 needs torch.jit.script")
-@on_ranks(2, fresh=True, seconds=180)  # its buffers are global
+@on_ranks(2, env=NO_PACKETS, seconds=180)  # fresh, as its buffers are global
 @each("symmetric", [True, pytest.param(False, marks=SLOW)])
 def test_first_version_with_user_buffers(rank, symmetric):
     from megatron.core import nccl_allocator
