@@ -46,8 +46,8 @@ def test_the_processes_end_before_the_result_can_be_read(launcher, mistake):
     with launcher.fresh(2) as ranks:
         outcomes = ranks.attempt(disagree, arguments={"mistake": mistake}, seconds=60)
     for outcome in outcomes:
-        assert outcome.state == "exited" and outcome.detail != 0, describe(outcomes)
-        assert_mentions(outcome.log, "mismatched calls", naming_rank(1), *MISTAKES[mistake][2:])
+        assert (failure := outcome.cuda_failure), describe(outcomes)
+        assert_mentions(failure, "mismatched calls", naming_rank(1), *MISTAKES[mistake][2:])
         assert "the result was read" not in outcome.log
 
 

@@ -57,6 +57,13 @@ class Outcome:
     def exited_cleanly(self):
         return (self.state, self.detail) == ("exited", 0)
 
+    @property
+    def cuda_failure(self):
+        """Why the process ended. A call still on the host may raise the same a moment before."""
+        if self.state == "raised" and "DistBackendError" in self.detail:
+            return self.detail
+        return self.log if self.state == "exited" and self.detail != 0 else None
+
 
 def describe(outcomes):
     return "\n".join(

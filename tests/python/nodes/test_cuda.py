@@ -260,12 +260,12 @@ def test_a_fault_ends_the_processes_of_every_node_and_is_named(launcher, fault):
         ranks.start(go_wrong, arguments={"fault": fault})
         outcomes = ranks.collect(range(3), seconds=180)
     for index, outcome in enumerate(outcomes):
-        assert outcome.state == "exited" and outcome.detail != 0, describe(outcomes)
+        assert (failure := outcome.cuda_failure), describe(outcomes)
         # NCCL may be the first to notice that a rank of its rail has died.
         if (index, fault) != (1, "killed"):
-            assert_mentions(outcome.log, naming_rank(3))
+            assert_mentions(failure, naming_rank(3))
         if fault not in ("absent", "killed"):
-            assert_mentions(outcome.log, "mismatched calls of reduce_scatter", "8000 elements")
+            assert_mentions(failure, "mismatched calls of reduce_scatter", "8000 elements")
 
 
 @each("mode", ["0", "2"])
