@@ -28,6 +28,8 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="needs tests/virtual_gpu/run"))
         if not on_cuda and item.get_closest_marker("cuda_only"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU and --device cuda"))
+        if on_cuda and VIRTUAL and "inductor" in item.name:
+            item.add_marker(pytest.mark.skip(reason="the virtual GPUs run no Triton"))
         if on_cuda and (mark := item.get_closest_marker("host_only")):
             item.add_marker(pytest.mark.skip(reason=mark.args[0]))
     # The shared ranks are replaced when their set-up changes, so visit each world once.

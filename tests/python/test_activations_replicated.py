@@ -189,7 +189,8 @@ def test_equal_tensors_are_scattered_while_forward_goes_on(rank, dropped):
         with keeper.scope():
             for _ in range(20):
                 losses.append((x * 2).sin().sum())
-                losses[-1].item()
+                if rank.on_cuda:
+                    torch.cuda.synchronize()  # or what is held would depend on the device's speed
                 dist.barrier()  # as tensor parallelism keeps ranks in step
                 if dropped:
                     del losses[:-6]

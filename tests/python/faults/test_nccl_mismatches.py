@@ -46,7 +46,8 @@ def test_the_processes_end_before_the_result_can_be_read(launcher, mistake):
     with launcher.fresh(2) as ranks:
         outcomes = ranks.attempt(disagree, arguments={"mistake": mistake}, seconds=60)
     for outcome in outcomes:
-        assert (failure := outcome.cuda_failure), describe(outcomes)
+        failure = outcome.cuda_failure
+        assert failure, describe(outcomes)
         assert_mentions(failure, "mismatched calls", naming_rank(1), *MISTAKES[mistake][2:])
         assert "the result was read" not in outcome.log
 

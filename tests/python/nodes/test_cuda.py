@@ -260,7 +260,8 @@ def test_a_fault_ends_the_processes_of_every_node_and_is_named(launcher, fault):
         ranks.start(go_wrong, arguments={"fault": fault})
         outcomes = ranks.collect(range(3), seconds=180)
     for index, outcome in enumerate(outcomes):
-        assert (failure := outcome.cuda_failure), describe(outcomes)
+        failure = outcome.cuda_failure
+        assert failure, describe(outcomes)
         # NCCL may be the first to notice that a rank of its rail has died.
         if (index, fault) != (1, "killed"):
             assert_mentions(failure, naming_rank(3))
