@@ -136,8 +136,8 @@ def disagree_on_cuda(rank, program, choice):
 def test_on_cuda_every_process_ends_with_both_parameters(launcher, program, path, size):
     with launcher.fresh(size) as ranks:
         outcomes = ranks.attempt(disagree_on_cuda, arguments={"program": program, "choice": path})
-    assert all(each.state == "exited" and each.detail != 0 for each in outcomes), describe(outcomes)
-    assert_names_both("".join(outcome.log for outcome in outcomes), program)
+    assert all(outcome.cuda_failure for outcome in outcomes), describe(outcomes)
+    assert_names_both("".join(outcome.cuda_failure for outcome in outcomes), program)
 
 
 @pytest.mark.both_devices

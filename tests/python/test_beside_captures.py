@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 import fsdp_backend as fb
 from fsdp_backend import _C
+from fsdp_backend._process_group import backend_of
 from harness import each, on_ranks
 from harness.activations import LARGE, Keeper
 from harness.calls import AllGather, Entry, ReduceScatter
@@ -85,10 +87,12 @@ def test_freeing_and_allocating_symmetric_tensors(rank, capture):
 def test_collectives_and_their_works(rank):
     calls = [ReduceScatter(rank, Entry((4099,))), AllGather(rank, Entry((4099,)))]
     ReduceScatter(rank, Entry((8,))).check()
-    expected = rank.expect(reduce_scatter=1, all_gather=1, barrier=1)
+    # Later releases bind a group to its GPU, and its barrier is then NCCL's own.
+    barriers = {"barrier": 1} if backend_of(rank.group)._bound_device is None else {}
+    expected = rank.expect(reduce_scatter=1, all_gather=1, **barriers)
     with expected, capture_on_another_thread(rank.device):
         works = [call.issue(async_op=True) for call in calls]
-        dist.barrier()
+        dist.barrier() if barriers else works[-1].wait(timedelta(minutes=1))
         assert all(work.is_completed() for work in works)
     for call in calls:
         call.verify()

@@ -38,7 +38,7 @@ def test_comparison_is_by_bits_except_for_nans():
 @on_ranks(2)
 def test_a_call_on_another_path_is_noticed(rank):
     with pytest.raises(AssertionError, match="expected calls"):
-        ReduceScatter(rank, Entry((8,))).check(path="direct")
+        ReduceScatter(rank, Entry((2**16,))).check(path="direct")
 
 
 def raise_or_hang(rank):

@@ -102,8 +102,9 @@ def test_a_full_launch_queue_does_not_hold_up_the_comparison(rank):
         time.sleep(0.3)  # nothing tells when rank 0 has blocked
     dist.all_reduce(tensor, group=rank.group)
     if rank.index == 0:
-        for _ in range(1024 - 2):  # behind that call's wait and kernel
+        for launch in range(1024 - 2):  # behind that call's wait and kernel
             filler.zero_()
-        rank.process.signal("full")
+            if launch == 1000:  # in some releases the call has more entries, and this loop blocks
+                rank.process.signal("full")
     dist.all_reduce(tensor, group=rank.group)
     assert_same(tensor, torch.full((4,), 12.0))

@@ -147,9 +147,11 @@ def test_sms_and_hardware_queues_limit_overlap(launcher, env, behind_an_event, o
         assert ranks.run(overtakes_a_waiting_kernel, **job)[0] == overtakes
 
 
-@on_ranks(2, backend="nccl")
+@on_ranks(2, backend=None)
 def test_nccl_refuses_two_ranks_on_one_gpu(rank):
+    torch.cuda.set_device(0)
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU"):
+        rank.process.init("nccl")  # later releases connect here
         dist.all_reduce(torch.ones(1, device="cuda:0"))
 
 

@@ -232,11 +232,15 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
   return runtimeCall([&] { describeCapture(stream, status, static_cast<uint64_t*>(nullptr)); });
 }
 
-// Here and below, the graph and its dependencies are not given.
+// Here and below, the dependencies are not given.
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
-                                     unsigned long long* id, cudaGraph_t*, const cudaGraphNode_t**,
-                                     const cudaGraphEdgeData**, size_t*) {
-  return runtimeCall([&] { describeCapture(stream, status, id); });
+                                     unsigned long long* id, cudaGraph_t* graph,
+                                     const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+  return runtimeCall([&] {
+    describeCapture(stream, status, id);
+    const auto capture = streamOf(stream).capture();
+    if (graph != nullptr && capture) *graph = reinterpret_cast<cudaGraph_t>(&capture->graph());
+  });
 }
 
 CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
@@ -257,6 +261,33 @@ cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t*
     require(nodes == nullptr, "the virtual GPU only counts nodes", Error::NotSupported);
     *count = graphOf(graph)->size();
   });
+}
+
+struct CUuserObject_st {
+  std::shared_ptr<void> object;
+  unsigned references;  // the program's own
+};
+
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* handle, void* data, cudaHostFn_t destroy,
+                                 unsigned references, unsigned) {
+  return runtimeCall([&] {
+    const auto deleter = [destroy](void* object) { runHostFunction([&] { destroy(object); }); };
+    *handle = new CUuserObject_st{{data, deleter}, references};
+  });
+}
+
+cudaError_t cudaUserObjectRelease(cudaUserObject_t handle, unsigned count) {
+  return runtimeCall([&] {
+    require(count <= handle->references, "the references are not the caller's");
+    if ((handle->references -= count) == 0) delete handle;
+  });
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t handle, unsigned count,
+                                      unsigned flags) {
+  const cudaError_t error = runtimeCall([&] { graphOf(graph)->keep(handle->object); });
+  const bool moves = error == cudaSuccess && (flags & cudaGraphUserObjectMove) != 0;
+  return moves ? cudaUserObjectRelease(handle, count) : error;
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,

@@ -11,6 +11,7 @@ void Graph::launch(Stream& stream) {
   const std::lock_guard lock(launching_);
   if (latestLaunch_) stream.wait(*latestLaunch_);  // a graph never overlaps itself
   for (const Node& node : nodes_) node.enqueue(stream.branch(node.branch));
+  if (!kept_.empty()) stream.enqueue({"", Engine::Frontend, [kept = kept_](Execution&) {}});
   latestLaunch_ = stream.mark();
 }
 

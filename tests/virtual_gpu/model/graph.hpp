@@ -11,6 +11,8 @@ class Graph {
   // Side branches run on streams of their own, so they overlap and can race.
   void launch(Stream& stream);
   size_t size() const { return work_; }
+  // Until the graph is gone and its launches have finished.
+  void keep(std::shared_ptr<void> object) { kept_.push_back(std::move(object)); }
 
  private:
   friend class Capture;
@@ -22,6 +24,7 @@ class Graph {
 
   std::vector<Node> nodes_;  // in the order of capture, which is one valid order of the graph
   size_t work_ = 0;
+  std::vector<std::shared_ptr<void>> kept_;
   std::mutex launching_;
   std::optional<Point> latestLaunch_;
 };
@@ -39,6 +42,7 @@ class Capture : public std::enable_shared_from_this<Capture> {
   static void refuseUnsafeCall(Host& host);
 
   uint64_t id() const { return id_; }
+  std::shared_ptr<Graph>& graph() { return graph_; }
   bool active() const { return graph_ != nullptr; }
   bool invalidated() const { return invalidated_; }
   // Invalidates the capture and refuses the call.

@@ -18,6 +18,17 @@ DECOMPOSED = ("_fused_rms_norm", "_fused_rms_norm_backward", "native_dropout")
 _libraries = []
 
 
+def _pack_gradients(tensors, dim, num_chunks, *, out, num_leading_dims=None):
+    """The one CUDA kernel of FSDP2's own, in later releases."""
+    import torch
+
+    if any(num_leading_dims or ()):
+        raise NotImplementedError("the virtual GPU packs gradients only along one dimension")
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        tensors = [tensor.to(out.dtype) for tensor in tensors]
+    torch._chunk_cat(tensors, dim, num_chunks, out=out)
+
+
 def load():
     """Called at the end of `import torch`, through the entry point beside this file."""
     import torch
@@ -30,6 +41,9 @@ def load():
         for name in DECOMPOSED:
             parts = torch._decomp.decomposition_table[getattr(torch.ops.aten, name).default]
             _libraries[0].impl(name, parts, "CUDA")
+        if hasattr(torch.ops.fsdp, "chunk_cat_mixed_dtype"):
+            _libraries.append(torch.library.Library("fsdp", "IMPL"))
+            _libraries[-1].impl("chunk_cat_mixed_dtype", _pack_gradients, "CUDA")
     # Without these libraries, torch chooses operators that the CPU has too.
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_flash_sdp(False)
