@@ -98,6 +98,10 @@ def test_a_block_on_two_nodes_of_four(rank, form):
         assert counts.kernel_bytes["peer"] == sent + 8
         assert counts.copy_bytes["peer"] >= block_bytes * 3 / 4
         on_rail = {name: n for name, n in counts.launches.items() if name.startswith("nccl")}
-        assert (on_rail.pop("ncclAllReduce"), list(on_rail.values())) == (1, [legs])
-        assert counts.launches.total() - legs - 1 == legs * kernels + 2
-        assert without_queries(calls) <= most_calls
+        assert on_rail.pop("ncclAllReduce") == 1
+        [exchanges] = on_rail.values()
+        assert counts.launches.total() - exchanges - 1 == legs * kernels + 2
+        # Later releases launch a coalesced call's tensors one by one, and there are nine.
+        more = 0 if torch.__version__ < "2.12" else 8
+        assert legs <= exchanges <= legs + more
+        assert without_queries(calls) <= most_calls + 10 * more

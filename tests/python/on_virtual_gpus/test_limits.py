@@ -1,6 +1,7 @@
 """What a real device or NCCL would refuse, or could not do at once."""
 
 import ctypes
+import os
 import threading
 
 import pytest
@@ -147,9 +148,9 @@ def test_sms_and_hardware_queues_limit_overlap(launcher, env, behind_an_event, o
         assert ranks.run(overtakes_a_waiting_kernel, **job)[0] == overtakes
 
 
-@on_ranks(2, backend=None)
+@on_ranks(2, backend=None, env={"VGPU_COUNT": "1"})
 def test_nccl_refuses_two_ranks_on_one_gpu(rank):
-    torch.cuda.set_device(0)
+    del os.environ["NCCL_HOSTID"]  # with which the harness lets ranks share one
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU"):
         rank.process.init("nccl")  # later releases connect here
         dist.all_reduce(torch.ones(1, device="cuda:0"))
