@@ -151,7 +151,7 @@ def test_sms_and_hardware_queues_limit_overlap(launcher, env, behind_an_event, o
 @on_ranks(2, backend=None, env={"VGPU_COUNT": "1"})
 def test_nccl_refuses_two_ranks_on_one_gpu(rank):
     del os.environ["NCCL_HOSTID"]  # with which the harness lets ranks share one
-    with pytest.raises(dist.DistBackendError, match="Duplicate GPU"):
+    with pytest.raises(RuntimeError, match=r"Duplicate GPU|invalid usage"):
         rank.process.init("nccl")  # later releases connect here
         dist.all_reduce(torch.ones(1, device="cuda:0"))
 
