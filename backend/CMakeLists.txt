@@ -5,7 +5,8 @@ add_library(fsdp_c10d STATIC
   input_copier.cpp interrupts.cpp lifetime.cpp lowering.cpp
   opening.cpp patient_store.cpp process_group.cpp request.cpp
   self_test.cpp split_check.cpp stock_path.cpp stock_sizes.cpp turn.cpp verification.cpp versions.cpp
-  cuda/across_nodes.cpp cuda/call_check.cpp cuda/engine.cpp cuda/nccl_rail.cpp cuda/stream_queue.cpp)
+  cuda/across_nodes.cpp cuda/call_check.cpp cuda/engine.cpp cuda/nccl_rail.cpp
+  cuda/self_tests.cpp cuda/stream_queue.cpp)
 target_link_libraries(fsdp_c10d PUBLIC fsdp_coalescing fsdp::torch)
 target_compile_options(fsdp_c10d PUBLIC -Wno-missing-field-initializers)
 if(NOT FSDP_UNITY)
