@@ -279,7 +279,8 @@ cudaError_t cudaUserObjectCreate(cudaUserObject_t* handle, void* data, cudaHostF
 cudaError_t cudaUserObjectRelease(cudaUserObject_t handle, unsigned count) {
   return runtimeCall([&] {
     require(count <= handle->references, "the references are not the caller's");
-    if ((handle->references -= count) == 0) delete handle;
+    handle->references -= count;
+    if (handle->references == 0) delete handle;
   });
 }
 
