@@ -74,7 +74,7 @@ class Kernel {
   FSDP_HOST_DEVICE bool runBatch() {
     if (arguments_.ballot != nullptr && (!useBallot() || arguments_.votes)) return false;
     if (!inPackets()) {
-      if (arguments_.wholeBatch && sharing_.leads()) greet();
+      if (sharing_.leads()) greet();
       if (!meetPeers()) return false;
     }
     const DeviceSchedule& schedule = chooseSchedule();
@@ -118,7 +118,7 @@ class Kernel {
   }
 
   FSDP_HOST_DEVICE bool meetPeers() const {
-    if (arguments_.wholeBatch && !awaitGreetings()) return false;
+    if (!awaitGreetings()) return false;
     if (arguments_.unbalancedWord != nullptr && !checkBalances()) return false;
     readGreetings();
     return true;
@@ -228,7 +228,7 @@ class Kernel {
   }
 
   FSDP_HOST_DEVICE const DeviceSchedule& chooseSchedule() const {
-    if (!arguments_.wholeBatch || inPackets()) return arguments_.schedules[0];
+    if (inPackets()) return arguments_.schedules[0];
     RouteVote vote;
     for (int rank = 0; rank < arguments_.size; ++rank) vote.add(state_.offers[rank]);
     return arguments_.schedules[static_cast<int>(vote.route())];
