@@ -84,8 +84,10 @@ def test_large_staging_is_made_by_the_first_large_call_and_can_be_shared(rank):
         SHARDED[turn // 2](each, LARGE, seed=turn) for turn, each in enumerate([rank, other] * 2)
     ]
     # Each on its own group's stream, so only the staging orders them.
-    for work in [call.issue(async_op=True) for call in calls]:
-        work.wait()
+    each_once = {"reduce_scatter": 1, "all_gather": 1}
+    with rank.expect(**each_once), other.expect(**each_once):
+        for work in [call.issue(async_op=True) for call in calls]:
+            work.wait()
     for call in calls:
         call.verify()
     assert device_memory() - before <= 152 * MIB
