@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
+from fsdp_backend.bench.model import block_shapes
 from fsdp_backend.fsdp2.lookahead import Lookahead
 from harness import each, on_ranks
 from harness.adapter import run_in_order
-from harness.blocks import Blocks, llama_block
+from harness.blocks import Blocks
 from harness.training import default_backend
 
 pytestmark = pytest.mark.virtual_gpu_only
@@ -41,7 +42,7 @@ def test_the_table_of_counts(rank, nodes):
 def ordered_in_a_second_step(rank, order=range(5), prepare=None, **arguments):
     from harness.step_counts import Recorder, should_overlap
 
-    blocks = Blocks(rank, llama_block(64), 5, **arguments)
+    blocks = Blocks(rank, block_shapes(64), 5, **arguments)
     if prepare:
         prepare(blocks.model)
     blocks.step()

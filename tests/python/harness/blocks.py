@@ -9,15 +9,6 @@ from torch.distributed.fsdp import fully_shard
 from harness.adapter import BF16
 from harness.training import mesh_of
 
-LLAMA_WIDTH = 4096
-
-
-def llama_block(width=LLAMA_WIDTH):
-    """The shapes of a Llama-3-8B block, or of one in proportion."""
-    keys, hidden = width // 4, width * 7 // 2
-    attention = [(width, width), (keys, width), (keys, width), (width, width)]
-    return [*attention, (hidden, width), (width, hidden), (hidden, width), (width,), (width,)]
-
 
 class _Compute(torch.autograd.Function):
     """Adds each weight's last element, and gives each a constant gradient."""

@@ -16,8 +16,9 @@ import virtual_gpu
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
 import fsdp_backend as fb
+from fsdp_backend.bench.model import block_shapes
 from fsdp_backend.fsdp2 import seams
-from harness.blocks import Blocks, llama_block
+from harness.blocks import Blocks
 from harness.training import default_backend
 
 SMALL_BYTES = 4096
@@ -162,7 +163,7 @@ def count_step(rank, backend, width, blocks, nodes=1):
     """For ranks without a default group. `backend` is "fsdp" or "nccl"."""
     node = {"FSDP_NODE_ID": str(rank.index * nodes // rank.size)} if nodes > 1 else {}
     with mock.patch.dict(os.environ, node), default_backend(rank, backend), releasing_memory():
-        return _count_step(rank, backend, llama_block(width), blocks, nodes)
+        return _count_step(rank, backend, block_shapes(width), blocks, nodes)
 
 
 def _count_step(rank, backend, shapes, count, nodes):

@@ -8,8 +8,8 @@ import torch
 
 import fsdp_backend as fb
 from fsdp_backend import _creation
+from fsdp_backend.bench.model import block_shapes
 from harness import each, on_ranks
-from harness.blocks import llama_block
 from harness.calls import AllGather, Entry, ReduceScatter
 from nodes.test_cuda import BF16, FLOAT, on_two_nodes
 
@@ -50,7 +50,7 @@ def count_block(member, width, dim=0):
     """For a reduction and for a gather: the counts, the driver calls, and the bytes reported."""
     from virtual_gpu import counting, driver_calls
 
-    shapes = llama_block(width)
+    shapes = block_shapes(width)
     dims = [min(dim, len(shape) - 1) for shape in shapes]
     fulls = [torch.full(shape, member.index, dtype=BF16, device="cuda") for shape in shapes]
     shards = [
@@ -86,7 +86,7 @@ def test_a_block_on_two_nodes_of_four(rank, form):
         on_two_nodes(rank, "2x4", path="auto", **options) as member,
     ):
         both = count_block(member, 1024, dim)
-    block_bytes = 2 * sum(map(math.prod, llama_block(1024)))
+    block_bytes = 2 * sum(map(math.prod, block_shapes(1024)))
     # Legs, our kernels for each, the share of the block that leaves the node, and driver calls.
     to_reduce = (6, 5, 1 / 4, 240) if form == "plain" else (12, 5, 1 / 8, 350)
     to_gather = (3, 3, 1 / 8, 90)
